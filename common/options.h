@@ -1,0 +1,116 @@
+/* The flags of `sluice serve`. One table (options/table.c) feeds the parser, --config files, --help, /server_info and
+ * the manual. They are parsed once and passed as const.
+ *
+ * A string that was not given is NULL. A number whose default depends on the device or the model is 0. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/arena.h"
+#include "common/error.h"
+#include "common/json_writer.h"
+#include "common/log.h"
+
+typedef struct {
+    /* Model */
+    const char *model_path;
+    const char *tokenizer_path;    /* defaults to model_path */
+    const char *served_model_name; /* defaults to model_path */
+    const char *revision;
+    const char *download_dir;
+    const char *load_format; /* auto, safetensors, dummy */
+    const char *dtype;       /* auto, half, float16, bfloat16, float, float32 */
+    const char *json_model_override_args;
+    const char *weight_version;
+    int32_t context_length;
+    bool skip_tokenizer_init;
+
+    /* HTTP */
+    const char *host;
+    int32_t port;
+    const char *api_key;
+    const char *admin_api_key;
+    const char *chat_template; /* a file */
+    const char *hf_chat_template_name;
+    const char *default_chat_template_kwargs; /* a JSON object */
+    const char *sampling_defaults;            /* model, openai */
+    const char *preferred_sampling_params;    /* a JSON object */
+    const char *tool_call_parser;             /* auto, none, or a parser's name */
+    const char *reasoning_parser;             /* auto, none, or a parser's name */
+    int32_t stream_interval;
+    bool incremental_streaming_output;
+    bool stream_response_default_include_usage;
+    bool enable_cache_report;
+    bool allow_auto_truncate;
+    bool enable_return_hidden_states;
+    bool skip_server_warmup;
+
+    /* Structured output */
+    const char *grammar_backend; /* "none" refuses grammars; every other name means XGrammar */
+    bool constrained_json_disable_any_whitespace;
+
+    /* Memory and scheduling */
+    double mem_fraction_static;
+    int32_t max_running_requests;
+    int32_t max_queued_requests;
+    int32_t max_total_tokens;
+    int32_t chunked_prefill_size; /* -1: as large as max_prefill_tokens */
+    int32_t max_prefill_tokens;
+    int32_t page_size;
+    const char *schedule_policy; /* fcfs, lpm */
+    bool enable_priority_scheduling;
+    bool schedule_low_priority_values_first;
+    bool disable_radix_cache;
+    bool disable_overlap_schedule;
+
+    /* Device */
+    const char *device;            /* auto, cuda, cpu */
+    const char *attention_backend; /* NULL picks the fastest that can serve the model */
+    int32_t cpu_threads;           /* for each rank */
+    int32_t cuda_graph_max_bs;
+    bool disable_cuda_graph;
+    bool enable_deterministic_inference;
+    int64_t random_seed; /* -1 draws one at start */
+
+    /* Parallelism */
+    int32_t tp_size;
+    int32_t dp_size;
+    const char *load_balance_method; /* auto (cached prefix, then load), round_robin, total_requests, total_tokens */
+    int32_t base_gpu_id;
+    int32_t gpu_id_step;
+    int32_t nnodes;
+    int32_t node_rank;
+    const char *dist_init_addr;
+    double dist_timeout;     /* seconds */
+    double watchdog_timeout; /* seconds */
+
+    /* Logs and metrics */
+    const char *log_level;
+    bool log_requests;
+    int32_t log_requests_level;
+    int32_t decode_log_interval;
+    bool enable_metrics;
+
+    /* Not flags */
+    bool wants_help;
+    const char **notices; /* for the launcher to log, once: flags that were accepted and have no effect */
+    size_t notice_count;
+    Arena arena;
+} Options;
+
+void options_set_defaults(Options *options);
+
+/* Sets the defaults, then reads `arguments` (what follows the command's name) and any --config file.
+ * Call options_release whether or not it succeeds. */
+bool options_parse(Options *options, int count, char *const *arguments, Error *error);
+void options_release(Options *options);
+
+LogLevel options_log_level(const Options *options);
+
+/* Writes each flag as a snake_case member of the object that `writer` has open. Secrets are written as null. */
+void options_write_json(const Options *options, JsonWriter *writer);
+/* The same, for only the flags on which all nodes of a deployment must agree. */
+void options_write_shared_json(const Options *options, JsonWriter *writer);
+
+void options_write_help(TextBuffer *out);
+void options_write_manual(TextBuffer *out); /* Markdown */

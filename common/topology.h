@@ -1,0 +1,35 @@
+/* Where one process stands in a deployment. Every way of launching ends in this struct, so the tokenizer, the
+ * schedulers and the workers do not know which one started them.
+ *
+ * An instance is one scheduler and its workers; --dp makes several. A rank is one worker of an instance. */
+#pragma once
+
+#include <stdint.h>
+
+typedef struct {
+    const char *endpoint; /* ZeroMQ's form: ipc://PATH or tcp://HOST:PORT */
+    int listener;         /* for the side that binds: a socket that already listens there, or -1 */
+    const char *secret;   /* when set, the link is encrypted, and only holders of the same secret get in */
+} Address;
+
+typedef struct {
+    const char *model_folder; /* on this host, with any download finished */
+    const char *tokenizer_folder;
+
+    int32_t instance; /* schedulers and workers */
+    int32_t instance_count;
+    int32_t rank; /* workers */
+    int32_t rank_count;
+
+    int32_t device_index;  /* the GPU that this worker takes, if it takes one */
+    int32_t device_shares; /* workers that share that GPU, this one included */
+    int32_t host_shares;   /* workers that share this host's memory, this one included */
+    int32_t thread_count;  /* this worker's share of the cores */
+
+    Address front;   /* the tokenizer process binds it, and schedulers connect */
+    Address workers; /* this instance's scheduler binds it, and its workers connect */
+    Address peers;   /* rank 0 binds it, and the instance's other ranks connect, unless MPI joins them */
+
+    int http_listener; /* the tokenizer process: the public socket, already listening */
+    int ready_pipe;    /* the tokenizer process writes one byte here once it serves; -1 for none */
+} Topology;

@@ -1,0 +1,38 @@
+# The CUDA backend is a module that the program loads at run time, and only where there is a driver.
+
+if(NOT SLUICE_CUDA)
+    return()
+endif()
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+if(NOT CMAKE_CUDA_COMPILER)
+    if(NOT SLUICE_CUDA STREQUAL AUTO)
+        message(FATAL_ERROR "SLUICE_CUDA is ${SLUICE_CUDA}, but nvcc is not on PATH or under CUDA_HOME.")
+    endif()
+    message(STATUS "No nvcc found: building without the CUDA backend")
+    return()
+endif()
+
+# Cards from 8.0 to 8.9 run the first; later ones that are not Hopper compile its PTX when they load it.
+set(SLUICE_CUDA_ARCHITECTURES "80;90a" CACHE STRING "GPU architectures to build for")
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_STANDARD 17)
+enable_language(CXX CUDA)
+find_package(CUDAToolkit 12.0 REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
+add_library(sluice_cuda MODULE ${sources})
+set_target_properties(sluice_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX)
+foreach(architecture ${SLUICE_CUDA_ARCHITECTURES})
+    set(gencode -gencode=arch=compute_${architecture},code=)
+    target_compile_options(sluice_cuda PRIVATE ${gencode}sm_${architecture})
+    if(NOT architecture MATCHES "a$")
+        target_compile_options(sluice_cuda PRIVATE ${gencode}compute_${architecture})
+    endif()
+endforeach()
+if("90a" IN_LIST SLUICE_CUDA_ARCHITECTURES)
+    target_compile_definitions(sluice_cuda PRIVATE SLUICE_HAS_HOPPER_CODE)
+endif()
+target_compile_options(sluice_cuda PRIVATE -O3 -lineinfo --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra
+                       -Xptxas=--warn-on-spills $<$<BOOL:${SLUICE_WERROR}>:-Werror=all-warnings>)
+target_link_libraries(sluice_cuda PRIVATE sluice_common CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})
+target_link_options(sluice_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)

@@ -1,0 +1,192 @@
+/* Thin wrappers of the instructions that the kernels share. Those under "Hopper" need sm_90, and the kernels that use
+ * them compile to nothing elsewhere. */
+#pragma once
+
+#include <cuda.h>
+#include <type_traits>
+
+#include "kernels/cuda/context.cuh"
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+template <typename T>
+constexpr bool IS_HALF = std::is_same_v<T, __half>;
+
+/* COUNT values that move as one access. */
+template <typename T, int COUNT>
+struct alignas(MIN(sizeof(T) * COUNT, 16)) Vector {
+    T at[COUNT];
+};
+
+template <int COUNT, typename T>
+__device__ inline Vector<float, COUNT> load_floats(const T *from)
+{
+    auto stored = *reinterpret_cast<const Vector<T, COUNT> *>(from);
+    Vector<float, COUNT> values;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        values.at[i] = float(stored.at[i]);
+    return values;
+}
+
+template <typename T, int COUNT>
+__device__ inline void store_floats(T *to, const Vector<float, COUNT> &values)
+{
+    Vector<T, COUNT> stored;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        stored.at[i] = T(values.at[i]);
+    *reinterpret_cast<Vector<T, COUNT> *>(to) = stored;
+}
+
+/* Two values in one register, the first in its low half. */
+template <typename T>
+__device__ inline uint32_t pack_pair(float low, float high)
+{
+    uint32_t pair;
+    if constexpr (IS_HALF<T>)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+/* Over each aligned run of LANES lanes; all of them get the result. */
+template <int LANES = WARP>
+__device__ inline float warp_sum(float value)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}
+
+template <int LANES = WARP>
+__device__ inline float warp_max(float value)
+{
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+__device__ inline uint32_t shared_address(const void *pointer)
+{
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* sum[16 x 8] += a[16 x 16] * b[16 x 8] */
+template <typename T>
+__device__ inline void mma_16x8x16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
+{
+#define MMA(type)                                                                                             \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, " \
+        "{%0,%1,%2,%3};"                                                                                      \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                              \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (IS_HALF<T>)
+        MMA("f16");
+    else
+        MMA("bf16");
+#undef MMA
+}
+
+/* A barrier for THREADS of the block's threads. Number 0 is __syncthreads's. */
+template <int THREADS>
+__device__ inline void sync_named(int number)
+{
+    asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+}
+
+/* Hopper */
+
+#if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#define COMPILING_FOR_HOPPER 1
+#else
+#define COMPILING_FOR_HOPPER 0
+#endif
+
+inline bool runs_hopper_code([[maybe_unused]] const Context &context)
+{
+#ifdef SLUICE_HAS_HOPPER_CODE
+    return context.generation == 90;
+#else
+    return false;
+#endif
+}
+
+/* A barrier in shared memory that counts arrivals and copied bytes. Its phase flips each time both are complete. */
+struct Barrier {
+    uint64_t state;
+
+    __device__ void start(int arrivals)
+    {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+    }
+
+    __device__ void arrive()
+    {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    __device__ void arrive_expecting(uint32_t bytes)
+    {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+
+    /* Waits for the end of phase number `phase`, of which only the parity matters. */
+    __device__ void wait(uint32_t phase)
+    {
+        uint32_t done;
+        do
+            asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                         : "=r"(done)
+                         : "r"(shared_address(this)), "r"(phase & 1)
+                         : "memory");
+        while (!done);
+    }
+};
+
+/* Orders this thread's writes to shared memory before what the copy engine and wgmma do next. */
+__device__ inline void fence_async_proxy()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* L2 policies for the copies below, as createpolicy would encode them. */
+constexpr uint64_t EVICT_NORMAL = 0x1000000000000000;
+constexpr uint64_t EVICT_FIRST = 0x12f0000000000000;
+
+/* Addresses and `bytes` are multiples of 16. */
+__device__ inline void copy_bulk(void *shared, const void *global, uint32_t bytes, Barrier &arrival, uint64_t policy)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+                 "[%3], %4;" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(shared_address(&arrival)), "l"(policy)
+                 : "memory");
+}
+
+/* A tile is TILE_COLUMNS 16-bit values wide, and lands in shared memory (1024-byte aligned) with the 128-byte swizzle:
+ * the 16-byte piece p of row r is at r * 128 + (p ^ r % 8) * 16. What lies outside the matrix reads as zero. */
+constexpr int TILE_COLUMNS = 64;
+constexpr int TILE_ROW_BYTES = 128;
+
+/* Describes a matrix of 16-bit values to the copy engine. Pass it to the kernel as a __grid_constant__. */
+bool describe_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t columns, uint32_t tile_rows,
+                    Error *error);
+
+__device__ inline void copy_tile(void *shared, const CUtensorMap &map, int row, int column, Barrier &arrival,
+                                 uint64_t policy)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+                 "l"(&map), "r"(column), "r"(row), "r"(shared_address(&arrival)), "l"(policy)
+                 : "memory");
+}
+
+__device__ inline void prefetch_tile_map(const CUtensorMap &map)
+{
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}

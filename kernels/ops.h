@@ -1,0 +1,147 @@
+/* The vocabulary in which a model is recorded. Ops are coarse, with fusion spelled out in their arguments, so no
+ * backend has to look for patterns.
+ *
+ * Weights and KV have the model's dtype. Activations have the backend's (DeviceInfo.activation_dtype) unless marked
+ * f32. A NULL tensor is an option left out. An op's outputs do not overlap its inputs unless it says so. Padding rows
+ * may hold anything, NaN included, and must not affect other rows. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "kernels/tensor.h"
+
+enum {
+    NORM_PARTS = 256,
+};
+
+/* An RMS norm whose result only linear ops read. A backend may leave the division to them: the producer then writes
+ * x * weight to `values` and partial sums of x^2 to `squares`, and the consumer scales its outputs. That saves a
+ * kernel between two matrix products. What the two tensors hold is between a backend's producers and consumers. */
+typedef struct {
+    const Tensor *values;  /* [rows][width] */
+    const Tensor *squares; /* f32 [rows][NORM_PARTS] */
+    float epsilon;
+} Normed;
+
+/* residual += addend; out = rms_norm(residual) * norm_weight */
+typedef struct {
+    const Tensor *residual;    /* f32 [rows][width], updated in place */
+    const Tensor *norm_weight; /* [1][width]; with NULL there is no `out` */
+    Normed out;
+} ResidualUpdate;
+
+/* Each row's cosines, then its sines, of position * frequency (a float product), times `scale`. */
+typedef struct {
+    const Tensor *frequencies; /* f32 [1][head_width / 2] */
+    float scale;
+    const Tensor *out; /* f32 [rows][head_width] */
+} RopeAnglesOp;
+
+/* A token outside this rank's part of the table gives zeros. */
+typedef struct {
+    const Tensor *table; /* [tokens][width] */
+    int32_t first_token;
+    const Tensor *out;
+} EmbedOp;
+
+typedef struct {
+    const Tensor *addend;
+    bool starts_residual; /* the residual is taken to be zero, whatever it holds */
+    ResidualUpdate update;
+} AddNormOp;
+
+typedef enum {
+    LINEAR_STORE,    /* out = y, as an activation or as f32 */
+    LINEAR_SWIGLU,   /* the weight is all gate rows, then all up rows: out = silu(gate) * up */
+    LINEAR_RESIDUAL, /* y is the addend of `update` */
+} LinearEpilogue;
+
+/* y = in * weight^T + bias. Both widths are multiples of 8, and so is each half of a SwiGLU weight. */
+typedef struct {
+    Normed in;            /* a plain activation has no `squares` */
+    const Tensor *weight; /* [outputs][inputs] */
+    const Tensor *bias;   /* [1][outputs] */
+    LinearEpilogue epilogue;
+    const Tensor *out;
+    ResidualUpdate update;
+} LinearOp;
+
+/* Causal grouped-query attention, for this rank's heads. */
+typedef struct {
+    int32_t query_heads;
+    int32_t kv_heads;
+    int32_t head_width;
+    float scale;
+    DType kv_dtype;
+} AttentionSpec;
+
+/* Norms each query and key head if asked, rotates them (element i pairs with i + head_width / 2), writes keys and
+ * values to their pages, and attends over each sequence's pages. It may overwrite `qkv`. KV past a sequence's length
+ * may hold anything, NaN included. */
+typedef struct {
+    AttentionSpec spec;
+    const Tensor *qkv;        /* [rows][(query_heads + 2 * kv_heads) * head_width] */
+    const Tensor *query_norm; /* [1][head_width]; both norms or neither */
+    const Tensor *key_norm;
+    float norm_epsilon;
+    const Tensor *rope_angles;
+    const Tensor *kv;  /* this layer's pool: a row for each page, laid out [key, value][kv_heads][page_tokens][width] */
+    const Tensor *out; /* [rows][query_heads * head_width] */
+} AttentionOp;
+
+/* out[i] = rms_norm(residual[LogitPass.rows[i].row]) * norm_weight */
+typedef struct {
+    const Tensor *residual;
+    const Tensor *norm_weight;
+    float epsilon;
+    const Tensor *out;
+} SelectRowsOp;
+
+/* See sampling.h. It may overwrite `logits`. Columns from `vocabulary_size` on are padding, and are never drawn. */
+typedef struct {
+    const Tensor *logits; /* f32 */
+    int32_t vocabulary_size;
+} SampleOp;
+
+/* Each row of `out` is that row of every rank's `in`, side by side in rank order. Both are f32. */
+typedef struct {
+    const Tensor *in;
+    const Tensor *out;
+} AllGatherOp;
+
+typedef enum {
+    OP_BEGIN_STEP, /* see batch.h; it also advances slot_length and records kv_tokens */
+    OP_ROPE_ANGLES,
+    OP_PLAN_ATTENTION, /* once a step, for all the layers that follow */
+    OP_EMBED,
+    OP_ADD_NORM,
+    OP_LINEAR,
+    OP_ATTENTION,
+    OP_SELECT_ROWS,
+    OP_SAMPLE,
+    OP_ALL_REDUCE, /* sums an activation over the ranks, in place */
+    OP_ALL_GATHER,
+    OP_KIND_COUNT,
+} OpKind;
+
+typedef struct {
+    OpKind kind;
+    const char *label; /* for errors and traces */
+    union {
+        RopeAnglesOp rope_angles;
+        AttentionSpec plan_attention;
+        EmbedOp embed;
+        AddNormOp add_norm;
+        LinearOp linear;
+        AttentionOp attention;
+        SelectRowsOp select_rows;
+        SampleOp sample;
+        const Tensor *all_reduce;
+        AllGatherOp all_gather;
+    };
+} Op;
+
+typedef struct {
+    const Op *items;
+    size_t count;
+} OpList;
