@@ -87,7 +87,7 @@ bool json_is_number(const Json *value)
     return json_kind(value) == JSON_INTEGER || json_kind(value) == JSON_REAL;
 }
 
-bool json_bool(const Json *value)
+bool json_is_true(const Json *value)
 {
     return json_kind(value) == JSON_BOOL && json_object_get_boolean(value);
 }
@@ -161,7 +161,7 @@ bool json_field_bool(const Json *object, const char *key, bool *value, Error *er
         return true;
     if (json_kind(field) != JSON_BOOL)
         return refuse_kind(key, "true or false", field, error);
-    *value = json_bool(field);
+    *value = json_is_true(field);
     return true;
 }
 

@@ -40,7 +40,7 @@ const char *json_kind_name(const Json *value);
 bool json_is_number(const Json *value);
 
 /* A value of another type reads as false, zero or empty. */
-bool json_bool(const Json *value);
+bool json_is_true(const Json *value);
 int64_t json_integer(const Json *value);   /* saturates */
 uint64_t json_unsigned(const Json *value); /* saturates */
 double json_number(const Json *value);

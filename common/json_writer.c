@@ -190,7 +190,7 @@ void json_write_value(JsonWriter *writer, const char *key, const Json *value)
         json_write_null(writer, key);
         break;
     case JSON_BOOL:
-        json_write_bool(writer, key, json_bool(value));
+        json_write_bool(writer, key, json_is_true(value));
         break;
     case JSON_INTEGER:
         if (json_integer(value) == INT64_MAX)
