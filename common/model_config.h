@@ -1,0 +1,56 @@
+/* What a model folder says of its model: config.json with --json-model-override-args laid over it, and
+ * generation_config.json. Keys that are left out take the defaults of the family's class in Transformers.
+ *
+ * The result is plain data, with nothing to release. Whatever Sluice cannot serve is refused here, by name. */
+#pragma once
+
+#include <stdint.h>
+
+#include "common/dtype.h"
+#include "common/error.h"
+#include "common/options.h"
+#include "common/rope_config.h"
+
+enum {
+    EOS_TOKENS_MAX = 64,
+};
+
+/* From generation_config.json. What it leaves out is neutral. */
+typedef struct {
+    double temperature;
+    int32_t top_k; /* 0 keeps all */
+    double top_p;
+    double min_p;
+    double repetition_penalty;
+} SamplingDefaults;
+
+typedef struct {
+    const char *architecture; /* "LlamaForCausalLM"; static, like the next */
+    const char *model_type;   /* "llama" */
+    DType dtype;              /* to serve in: --dtype, or else the checkpoint's own */
+
+    int32_t vocabulary_size; /* rows of the embedding: every token id is below it */
+    int32_t context_tokens;  /* to serve: --context-length, or else the model's own */
+    int32_t window_tokens;   /* the sliding window, if that is what bounds the context; otherwise 0 */
+
+    int32_t layer_count;
+    int32_t hidden_width;
+    int32_t mlp_width;
+    int32_t query_heads;
+    int32_t kv_heads;
+    int32_t head_width;
+    float norm_epsilon;
+    bool has_qkv_bias;
+    bool has_output_bias;
+    bool has_mlp_bias;
+    bool has_head_norms;
+    bool ties_embeddings;
+    RopeConfig rope;
+
+    int32_t eos_tokens[EOS_TOKENS_MAX]; /* from both files, each once, all inside the vocabulary */
+    int32_t eos_token_count;
+    SamplingDefaults sampling;
+} ModelConfig;
+
+/* Reads json_model_override_args, context_length and dtype from `options`. It logs nothing. */
+bool model_config_load(ModelConfig *config, const char *folder, const Options *options, Error *error);
