@@ -21,10 +21,11 @@ enum {
 typedef enum {
     LINK_RECEIVED,
     LINK_EMPTY,
-    LINK_FAILED, /* a malformed message, an unknown peer or a socket error; `error` says which */
+    LINK_FAILED, /* a malformed message, an unknown or repeated peer, or a socket error; `error` says which */
 } LinkStatus;
 
-/* Peers are numbered from 0 to peer_count - 1. */
+/* Peers are numbered from 0 to peer_count - 1. The link takes over address->listener. An IPv6 host is written in
+ * brackets. A peer without the secret is logged, and nothing that it sends is delivered. */
 Link *link_bind(const Address *address, int32_t peer_count, Error *error);
 /* May be called before the other side binds; messages wait until it has. */
 Link *link_connect(const Address *address, int32_t own_number, Error *error);
@@ -45,6 +46,9 @@ LinkStatus link_receive_bytes(Link *link, Arena *arena, Text *bytes, int32_t *pe
 /* Returns true when one of `links`, or `descriptor` (-1 for none), has input. Returns false after `timeout_ns`
  * (-1 for never), or on a signal. */
 bool link_wait(Link *const *links, size_t count, int descriptor, int64_t timeout_ns);
+
+/* Whether a peer that was once connected has gone. What it sent before that can still be received. */
+bool link_is_lost(Link *link, int32_t peer);
 
 /* For an event loop. The descriptor signals edges, and a send can swallow one: receive until LINK_EMPTY when it
  * fires, and ask link_has_input after sending. */

@@ -1,0 +1,16 @@
+/* Stands at the door of one link's socket. It encrypts the socket, lets in only holders of the secret, and notes
+ * connections that fail or end. ZeroMQ asks about peers at any time, so the guard has a thread of its own. */
+#pragma once
+
+#include "common/error.h"
+#include "common/topology.h"
+
+typedef struct LinkGuard LinkGuard;
+
+/* Call before `socket` binds or connects. It must be the only socket of `context`. */
+LinkGuard *link_guard_start(void *context, void *socket, const Address *address, bool binds, Error *error);
+/* Call after closing the socket and zmq_ctx_shutdown, and before zmq_ctx_term. */
+void link_guard_finish(LinkGuard *guard);
+
+/* For the side that connects: whether a connection that had been established has ended. */
+bool link_guard_saw_loss(const LinkGuard *guard);
