@@ -4,4 +4,16 @@
 
 #include "kernels/backend.h"
 
+/* The instruction sets that there are kernels for, slowest first. Each has its own order of summation. */
+typedef enum {
+    CPU_LEVEL_PORTABLE,
+    CPU_LEVEL_AVX2,
+    CPU_LEVEL_AVX512,
+    CPU_LEVEL_COUNT,
+} CpuLevel;
+
+/* Uses the highest level that the host has. */
 Backend *cpu_backend_create(const BackendConfig *config, Error *error);
+
+/* A level that the host lacks is ERROR_UNAVAILABLE. */
+Backend *cpu_backend_create_at(CpuLevel level, const BackendConfig *config, Error *error);

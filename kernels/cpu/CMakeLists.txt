@@ -1,0 +1,14 @@
+find_package(OpenMP REQUIRED COMPONENTS C)
+
+set(sources attention.c cpu_backend.c host_memory.c inputs.c level_portable.c linear.c norm.c sample.c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND sources level_avx2.c level_avx512.c)
+    set_source_files_properties(level_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+    set_source_files_properties(level_avx512.c PROPERTIES COMPILE_OPTIONS
+                                "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mfma;-mprefer-vector-width=512")
+endif()
+
+add_library(sluice_kernels_cpu STATIC ${sources})
+target_link_libraries(sluice_kernels_cpu PUBLIC sluice_common m PRIVATE OpenMP::OpenMP_C)
+# A compiler that fused a multiply and an add in one tile shape and not in another would change a row's bits.
+target_compile_options(sluice_kernels_cpu PRIVATE -O2 -ffp-contract=off)

@@ -1,0 +1,40 @@
+/* The CPU's ops. Each shares its work among the threads, and leaves the arithmetic to a level's routines.
+ * A Normed holds the finished norm in `values`, and nothing in `squares`. */
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/cpu/routines.h"
+
+typedef struct {
+    const Routines *routines;
+    int32_t thread_count;
+    void *workspace; /* of the largest size that any op asked for; holds nothing between ops */
+} CpuContext;
+
+static inline float *float_row(const Tensor *tensor, int32_t row)
+{
+    return (float *)tensor->data + (size_t)row * tensor->columns;
+}
+
+/* Waking threads takes microseconds, which a light pass over few values does not earn back. */
+static inline int32_t threads_for(const CpuContext *context, int32_t rows, int32_t columns)
+{
+    return rows > 1 && (int64_t)rows * columns >= 32768 ? context->thread_count : 1;
+}
+
+void cpu_begin_step(const Batch *batch, int32_t padded_rows);
+void cpu_rope_angles(const CpuContext *context, const RopeAnglesOp *op, const Launch *launch);
+void cpu_embed(const CpuContext *context, const EmbedOp *op, const Launch *launch);
+
+void cpu_add_norm(const CpuContext *context, const AddNormOp *op, int32_t rows);
+void cpu_norm_residual(const CpuContext *context, const ResidualUpdate *update, int32_t rows);
+void cpu_select_rows(const CpuContext *context, const SelectRowsOp *op, const LogitPass *pass);
+
+size_t cpu_linear_workspace_bytes(const LinearOp *op);
+void cpu_linear(const CpuContext *context, const LinearOp *op, int32_t rows);
+
+size_t cpu_attention_workspace_bytes(const CpuContext *context);
+void cpu_attention(const CpuContext *context, const AttentionOp *op, const Batch *batch);
+
+size_t cpu_sample_workspace_bytes(const CpuContext *context, const SampleOp *op);
+void cpu_sample(const CpuContext *context, const SampleOp *op, const Launch *launch);

@@ -1,0 +1,28 @@
+/* Large blocks of zeroed host memory, which cost nothing until they are touched. Empty when zeroed. */
+#pragma once
+
+#include "common/error.h"
+#include "common/memory.h"
+
+typedef struct {
+    void *start;
+    size_t bytes;
+} Mapping;
+
+typedef ARRAY(Mapping) HostMemory;
+
+void *host_memory_allocate(HostMemory *memory, size_t bytes, Error *error);
+void host_memory_release(HostMemory *memory, void *start);
+void host_memory_release_all(HostMemory *memory);
+
+/* Allocated, but not yet counted by the system as used. */
+size_t host_memory_untouched_bytes(const HostMemory *memory);
+
+typedef struct {
+    size_t free_bytes;
+    size_t total_bytes;
+} MemoryBudget;
+
+/* The least that the host and this process's control groups allow, with file cache counted as free. `root` is put
+ * before /proc and /sys, and is "" outside tests. */
+MemoryBudget host_memory_budget(const char *root);

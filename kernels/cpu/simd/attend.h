@@ -1,0 +1,173 @@
+/* Attention with a running softmax, one path for decode and prefill.
+ *
+ * Blocks of tokens begin at fixed positions. Each is widened once for all the queries, and its keys are transposed, so
+ * both products are sums of a scalar times a vector, with no sum across lanes. A token past a query's position has a
+ * weight of exactly 0, so a query's bits do not depend on the queries beside it. */
+#pragma once
+
+#include "kernels/cpu/routines.h"
+#include "kernels/cpu/simd/vector.h"
+
+enum {
+    TILE_QUERIES = 6,
+    TILE_COLUMNS = ATTEND_TILE_VECTORS * LANES,
+    BLOCK_VECTORS = ATTEND_BLOCK_TOKENS / LANES,
+};
+
+typedef struct {
+    const KvHead *head;
+    const Query *queries;
+    AttendScratch *scratch;
+    size_t stride; /* of queries, values and sums: the head's width, in whole tiles */
+    int32_t first_token;
+    int32_t token_count;
+} Block;
+
+INLINE size_t token_offset(const KvHead *head, int32_t token, DType dtype)
+{
+    size_t in_page = token & ((1 << head->page_shift) - 1);
+    return head->pages[token >> head->page_shift] * head->page_bytes + in_page * head->width * dtype_bytes(dtype);
+}
+
+/* Pages are scattered, so the hardware cannot guess what comes next. */
+INLINE void prefetch_token(const KvHead *head, int32_t token, DType dtype)
+{
+    size_t offset = token_offset(head, token, dtype), end = offset + head->width * dtype_bytes(dtype);
+    for (; offset < end; offset += 64) {
+        __builtin_prefetch(head->keys + offset, 0, 2);
+        __builtin_prefetch(head->values + offset, 0, 2);
+    }
+}
+
+INLINE void widen_block(const Block *block, int32_t kv_length, DType dtype)
+{
+    const KvHead head = *block->head;
+    for (int32_t first = 0; first < block->token_count; first += LANES) {
+        size_t offsets[LANES];
+        for (int i = 0; i < LANES; i++) {
+            /* What lies past the length is never read: the last token stands in for it. */
+            int32_t token = MIN(block->first_token + first + i, kv_length - 1);
+            offsets[i] = token_offset(&head, token, dtype);
+            if (token + ATTEND_BLOCK_TOKENS < kv_length)
+                prefetch_token(&head, token + ATTEND_BLOCK_TOKENS, dtype);
+            float *values = block->scratch->values + (first + i) * block->stride;
+            for (int32_t column = 0; column < (int32_t)block->stride; column += LANES)
+                store(values + column, load_within(head.values + offsets[i], column, head.width, dtype));
+        }
+        for (int32_t column = 0; column < head.width; column += LANES) {
+            Vector square[LANES];
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] = load_within(head.keys + offsets[i], column, head.width, dtype);
+            transpose(square);
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                store(&block->scratch->keys[(column + i) * ATTEND_BLOCK_TOKENS + first], square[i]);
+        }
+    }
+}
+
+/* out = out * keep + left * right, for one tile. `out` and `right` have the same stride. With no `keep`, out is new. */
+INLINE void product_tile(float *out, const float *keep, const float *left, size_t left_stride, const float *right,
+                         size_t stride, int32_t depth, int rows)
+{
+    Vector sums[TILE_QUERIES][ATTEND_TILE_VECTORS];
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (size_t i = 0; i < ATTEND_TILE_VECTORS; i++)
+            sums[row][i] = keep ? load(out + row * stride + i * LANES) * keep[row] : splat(0);
+    }
+    for (int32_t k = 0; k < depth; k++, right += stride) {
+        UNROLL
+        for (int row = 0; row < rows; row++) {
+            Vector factor = splat(left[row * left_stride + k]);
+            UNROLL
+            for (size_t i = 0; i < ATTEND_TILE_VECTORS; i++)
+                sums[row][i] = multiply_add(factor, load(right + i * LANES), sums[row][i]);
+        }
+    }
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (size_t i = 0; i < ATTEND_TILE_VECTORS; i++)
+            store(out + row * stride + i * LANES, sums[row][i]);
+    }
+}
+
+/* Turns a query's scores into weights. Returns the factor by which its earlier sums shrink. */
+static float weigh_scores(const Block *block, int32_t query, float *scores)
+{
+    AttendScratch *scratch = block->scratch;
+    int32_t last_seen = block->queries[query].position - block->first_token;
+    float earlier = scratch->maxima[query];
+    Vector masked[BLOCK_VECTORS], largest = splat(earlier);
+    UNROLL
+    for (int i = 0; i < BLOCK_VECTORS; i++) {
+        masked[i] = choose(lane_numbers() + i * LANES > last_seen, splat(-INFINITY), load(scores + (size_t)i * LANES));
+        largest = larger(masked[i], largest);
+    }
+    float maximum = largest_lane(largest);
+    Vector keep = exponential(splat(earlier - maximum)), total = load(scratch->weight_sums[query]) * keep;
+    UNROLL
+    for (int i = 0; i < BLOCK_VECTORS; i++) {
+        Vector weights = exponential(masked[i] - maximum);
+        store(scores + (size_t)i * LANES, weights);
+        total += weights;
+    }
+    store(scratch->weight_sums[query], total);
+    scratch->maxima[query] = maximum;
+    return keep[0];
+}
+
+INLINE void attend_tile(const Block *block, int32_t first_query, int rows)
+{
+    AttendScratch *scratch = block->scratch;
+    size_t stride = block->stride;
+    int32_t tokens = MIN(block->token_count, block->queries[first_query + rows - 1].position + 1 - block->first_token);
+    if (tokens <= 0)
+        return;
+    _Alignas(64) float scores[TILE_QUERIES * ATTEND_BLOCK_TOKENS];
+    float keep[TILE_QUERIES];
+    for (int32_t token = 0; token < tokens; token += TILE_COLUMNS)
+        product_tile(scores + token, NULL, scratch->queries + first_query * stride, stride, scratch->keys + token,
+                     ATTEND_BLOCK_TOKENS, block->head->width, rows);
+    for (int row = 0; row < rows; row++)
+        keep[row] = weigh_scores(block, first_query + row, scores + (size_t)row * ATTEND_BLOCK_TOKENS);
+    for (size_t column = 0; column < stride; column += TILE_COLUMNS)
+        product_tile(scratch->sums + first_query * stride + column, keep, scores, ATTEND_BLOCK_TOKENS,
+                     scratch->values + column, stride, tokens, rows);
+}
+
+static void attend_block(const Block *block, int32_t query_count)
+{
+    for (int32_t query = 0; query < query_count; query += TILE_QUERIES) {
+        int32_t tile_rows = MIN(TILE_QUERIES, query_count - query);
+        UNROLL
+        for (int rows = 1; rows <= TILE_QUERIES; rows++)
+            if (rows == tile_rows)
+                attend_tile(block, query, rows);
+    }
+}
+
+static void attend(const KvHead *head, const Query *queries, int32_t count, AttendScratch *scratch)
+{
+    int32_t width = head->width, kv_length = queries[count - 1].position + 1;
+    size_t stride = ROUND_UP((size_t)width, TILE_COLUMNS);
+    memset(scratch->sums, 0, count * stride * sizeof(float));
+    memset(scratch->weight_sums, 0, count * sizeof *scratch->weight_sums);
+    for (int32_t i = 0; i < count; i++) {
+        memcpy(scratch->queries + i * stride, queries[i].query, width * sizeof(float));
+        scratch->maxima[i] = -INFINITY;
+    }
+    for (int32_t first = 0; first < kv_length; first += ATTEND_BLOCK_TOKENS) {
+        Block block = {head, queries, scratch, stride, first, MIN(ATTEND_BLOCK_TOKENS, kv_length - first)};
+        WITH_DTYPE(head->dtype, widen_block, &block, kv_length);
+        attend_block(&block, count);
+    }
+    for (int32_t i = 0; i < count; i++) {
+        float scale = 1 / sum_lanes(load(scratch->weight_sums[i]));
+        for (int32_t column = 0; column < width; column += LANES)
+            store_within(queries[i].out, column, width, load(scratch->sums + i * stride + column) * scale);
+    }
+}

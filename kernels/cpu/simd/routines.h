@@ -1,0 +1,22 @@
+/* Defines a level's table of routines. See types.h. */
+#pragma once
+
+#include "kernels/cpu/simd/attend.h"
+#include "kernels/cpu/simd/logits.h"
+#include "kernels/cpu/simd/multiply.h"
+#include "kernels/cpu/simd/rows.h"
+
+const Routines LEVEL_ROUTINES = {
+    .name = LEVEL_NAME,
+    .add = add,
+    .rms_norm = rms_norm,
+    .swiglu = swiglu,
+    .rotate = rotate,
+    .pack = pack,
+    .multiply = multiply,
+    .attend = attend,
+    .temper = temper,
+    .measure_above = measure_above,
+    .next_above = next_above,
+    .draw_above = draw_above,
+};
