@@ -8,19 +8,16 @@
 #include "common/json.h"
 #include "common/memory.h"
 #include "common/text.h"
+#include "common/vocabulary.h"
 
 typedef struct Tokenizer Tokenizer;
 typedef ARRAY(int32_t) TokenIds;
-
-enum {
-    TOKEN_NONE = -1,
-};
 
 /* A token with a role, from tokenizer_config.json or special_tokens_map.json. */
 typedef struct {
     const char *name; /* "bos_token", "eos_token", "pad_token" and so on, as chat templates know it */
     Text text;
-    int32_t id; /* TOKEN_NONE if the vocabulary lacks it */
+    int32_t id;
 } NamedToken;
 
 /* Reads tokenizer.json in `folder`, and tokenizer_config.json and special_tokens_map.json if they are there.
