@@ -59,6 +59,9 @@ struct Backend {
     /* Both are aligned to TENSOR_ALIGNMENT and zeroed. Staging memory is on the host, where copies can reach it. */
     void *(*allocate)(Backend *backend, size_t bytes, Error *error);
     void *(*allocate_staging)(Backend *backend, size_t bytes, Error *error);
+    /* For the activations that collectives read and write, so that they can be registered with the network. After
+     * `prepare`, every rank makes the same call at the same point. It lasts until `destroy`. */
+    void *(*allocate_exchanged)(Backend *backend, size_t bytes, Error *error);
     void (*release)(Backend *backend, void *device_or_staging);
 
     /* Copies at once, outside the queue. Any thread may call it, but not during `capture`. */

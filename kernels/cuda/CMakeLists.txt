@@ -16,6 +16,7 @@ endif()
 set(SLUICE_CUDA_ARCHITECTURES "80;90a" CACHE STRING "GPU architectures to build for")
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_FLAGS_RELWITHDEBINFO "-O3 -DNDEBUG")
 enable_language(CXX CUDA)
 find_package(CUDAToolkit 12.0 REQUIRED)
 
@@ -32,7 +33,7 @@ endforeach()
 if("90a" IN_LIST SLUICE_CUDA_ARCHITECTURES)
     target_compile_definitions(sluice_cuda PRIVATE SLUICE_HAS_HOPPER_CODE)
 endif()
-target_compile_options(sluice_cuda PRIVATE -O3 -lineinfo --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra
+target_compile_options(sluice_cuda PRIVATE -lineinfo --expt-relaxed-constexpr -Xcompiler=-Wall,-Wextra
                        -Xptxas=--warn-on-spills $<$<BOOL:${SLUICE_WERROR}>:-Werror=all-warnings>)
 target_link_libraries(sluice_cuda PRIVATE sluice_common CUDA::cudart_static CUDA::cublasLt ${CMAKE_DL_LIBS})
 target_link_options(sluice_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)

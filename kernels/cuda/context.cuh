@@ -26,6 +26,12 @@ inline bool cuda_check(cudaError_t status, const char *action, Error *error)
            error_set(error, ERROR_SYSTEM, "CUDA could not %s: %s.", action, cudaGetErrorString(status));
 }
 
+template <typename T>
+T *data_of(const Tensor *optional)
+{
+    return optional ? static_cast<T *>(optional->data) : nullptr;
+}
+
 struct Grid {
     dim3 blocks;
     dim3 threads;

@@ -1,0 +1,143 @@
+#include "kernels/cuda/executor.cuh"
+
+#include <algorithm>
+
+#include "kernels/cuda/ops.cuh"
+
+struct WorkspaceNeeds {
+    size_t attention_bytes;
+    size_t sample_bytes;
+    size_t scratch_bytes;
+};
+
+static void raise_to(size_t &need, size_t bytes)
+{
+    need = std::max(need, ROUND_UP(bytes, TENSOR_ALIGNMENT));
+}
+
+static bool admit_attention(Executor &executor, const BackendConfig &config, const AttentionSpec &spec,
+                            WorkspaceNeeds &needs, Error *error)
+{
+    if (!executor.attention)
+        executor.attention = attention_backend_choose(executor.context, config.attention_backend, spec, error);
+    if (!executor.attention || !executor.attention->supports(executor.context, spec, error))
+        return false;
+    raise_to(needs.attention_bytes, executor.attention->workspace_bytes(executor.context, spec));
+    return true;
+}
+
+static bool admit_norm(const Tensor *residual, Error *error)
+{
+    return (residual->columns % 8 == 0 && residual->columns <= NORM_WIDTH_MAX) ||
+           error_set(error, ERROR_UNSUPPORTED,
+                     "The CUDA backend needs a hidden size that is a multiple of 8 up to %d, not %d.", NORM_WIDTH_MAX,
+                     residual->columns);
+}
+
+static bool admit(Executor &executor, const BackendConfig &config, const Op &op, WorkspaceNeeds &needs, Error *error)
+{
+    switch (op.kind) {
+    case OP_PLAN_ATTENTION:
+        return admit_attention(executor, config, op.plan_attention, needs, error);
+    case OP_ATTENTION:
+        return admit_attention(executor, config, op.attention.spec, needs, error);
+    case OP_ADD_NORM:
+        return admit_norm(op.add_norm.update.residual, error);
+    case OP_SELECT_ROWS:
+        return admit_norm(op.select_rows.residual, error);
+    case OP_LINEAR:
+        raise_to(needs.scratch_bytes, linear_scratch_bytes(op.linear));
+        return linear_supports(executor.context, op.linear, error);
+    case OP_SAMPLE:
+        raise_to(needs.sample_bytes, sample_workspace_bytes(executor.context, op.sample));
+        return op.sample.vocabulary_size <= VOCABULARY_SIZE_MAX ||
+               error_set(error, ERROR_UNSUPPORTED, "The CUDA backend takes a vocabulary of up to %d tokens, not %d.",
+                         VOCABULARY_SIZE_MAX, op.sample.vocabulary_size);
+    case OP_ALL_GATHER:
+        raise_to(needs.scratch_bytes, tensor_bytes(op.all_gather.out));
+        return true;
+    default:
+        return true;
+    }
+}
+
+bool executor_prepare(Executor &executor, const BackendConfig &config, OpList forward, OpList head, Error *error)
+{
+    WorkspaceNeeds needs = {};
+    for (OpList ops : {forward, head})
+        for (size_t i = 0; i < ops.count; i++)
+            if (!admit(executor, config, ops.items[i], needs, error))
+                return false;
+
+    const Context &context = executor.context;
+    if (config.peers &&
+        !(executor.collectives = collectives_join(context, config.peers, config.join_timeout_seconds, error)))
+        return false;
+
+    size_t bytes = needs.attention_bytes + needs.sample_bytes + needs.scratch_bytes + LINEAR_WORKSPACE_BYTES;
+    if (!cuda_check(cudaMalloc(&executor.workspace, bytes), "allocate the kernels' working memory", error) ||
+        !cuda_check(cudaMemsetAsync(executor.workspace, 0, bytes, context.stream), "clear memory", error))
+        return false;
+    executor.workspace_bytes = bytes;
+    executor.attention_workspace = executor.workspace;
+    executor.sample_workspace = executor.workspace + needs.attention_bytes;
+    executor.scratch = executor.workspace + needs.attention_bytes + needs.sample_bytes;
+    executor.linear = linear_create(executor.workspace + bytes - LINEAR_WORKSPACE_BYTES, executor.scratch, error);
+    return executor.linear != nullptr;
+}
+
+static bool run_op(Executor &executor, const Op &op, const Launch &step, Error *error)
+{
+    const Context &context = executor.context;
+    const int rows = step.shape.rows;
+    if (rows == 0 && op.kind != OP_BEGIN_STEP)
+        return true;
+    switch (op.kind) {
+    case OP_BEGIN_STEP:
+        return run_begin_step(context, step, error);
+    case OP_ROPE_ANGLES:
+        return run_rope_angles(context, op.rope_angles, step, error);
+    case OP_PLAN_ATTENTION:
+        return executor.attention->plan(context, op.plan_attention, step, executor.attention_workspace, error);
+    case OP_EMBED:
+        return run_embed(context, op.embed, step, error);
+    case OP_ADD_NORM:
+        linear_note_finished_norm(executor.linear, op.add_norm.update.out);
+        return run_add_norm(context, op.add_norm, rows, error);
+    case OP_LINEAR:
+        return run_linear(executor.linear, context, op.linear, rows, error);
+    case OP_ATTENTION:
+        return executor.attention->run(context, op.attention, step, executor.attention_workspace, error);
+    case OP_SELECT_ROWS:
+        return run_select_rows(context, op.select_rows, step, error);
+    case OP_SAMPLE:
+        return run_sample(context, op.sample, step, executor.sample_workspace, error);
+    case OP_ALL_REDUCE:
+        return !executor.collectives || run_all_reduce(executor.collectives, context, *op.all_reduce, rows, error);
+    case OP_ALL_GATHER:
+        if (executor.collectives)
+            return run_all_gather(executor.collectives, context, op.all_gather, rows, executor.scratch, error);
+        return copy_words(context, op.all_gather.out->data, op.all_gather.in->data,
+                          rows * tensor_row_bytes(op.all_gather.in), error);
+    case OP_KIND_COUNT:
+        break;
+    }
+    check_failed(__FILE__, __LINE__, "an op has a known kind");
+}
+
+bool executor_run(Executor &executor, OpList ops, const Launch &step, Error *error)
+{
+    for (size_t i = 0; i < ops.count; i++)
+        if (!run_op(executor, ops.items[i], step, error))
+            return error_prefix(error, "%s", ops.items[i].label);
+    return true;
+}
+
+void executor_release(Executor &executor)
+{
+    if (executor.collectives)
+        collectives_leave(executor.collectives);
+    if (executor.linear)
+        linear_destroy(executor.linear);
+    cudaFree(executor.workspace);
+}

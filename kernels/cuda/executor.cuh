@@ -1,0 +1,24 @@
+/* Turns a list of ops into kernel launches, and owns the working memory that those kernels need. */
+#pragma once
+
+#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/collectives.cuh"
+#include "kernels/cuda/linear/linear.cuh"
+
+struct Executor {
+    Context context;
+    Linear *linear;
+    const AttentionBackend *attention;
+    Collectives *collectives; /* NULL for a lone rank */
+
+    char *workspace; /* holds the three below */
+    size_t workspace_bytes;
+    void *attention_workspace;
+    void *sample_workspace;
+    void *scratch; /* any op's, for as long as that op runs */
+};
+
+/* `executor.context` is filled in already. */
+bool executor_prepare(Executor &executor, const BackendConfig &config, OpList forward, OpList head, Error *error);
+bool executor_run(Executor &executor, OpList ops, const Launch &step, Error *error);
+void executor_release(Executor &executor);

@@ -1,0 +1,143 @@
+#include "kernels/cuda/linear/linear.cuh"
+
+#include <unordered_map>
+
+#include "kernels/cuda/linear/library.cuh"
+#include "kernels/cuda/ops.cuh"
+
+constexpr int TILE_PRODUCT_ROWS_MAX = 128;
+constexpr int TILE_OUTPUTS_MIN = 64;
+
+enum class Kernel {
+    STREAM,
+    TILE,
+    LIBRARY,
+};
+
+struct Linear {
+    Library *library;
+    void *scratch;
+    /* For each Normed, by the address of its squares: the partial sums that its last producer left in each row. Ops
+     * are launched in the order in which they run, so this holds inside a graph too. */
+    std::unordered_map<const void *, int> norm_parts;
+};
+
+static bool has_fused_kernels(const Context &context, const LinearOp &op)
+{
+    return runs_hopper_code(context) && op.weight->dtype != DTYPE_F32;
+}
+
+bool linear_supports(const Context &context, const LinearOp &op, Error *error)
+{
+    const int multiple = op.epilogue == LINEAR_SWIGLU ? 16 : 8;
+    if (op.weight->columns % 8 != 0 || op.weight->rows % multiple != 0)
+        return error_set(error, ERROR_UNSUPPORTED,
+                         "The CUDA backend needs widths that are multiples of 8, not %d x %d.",
+                         op.weight->rows * 8 / multiple, op.weight->columns);
+    return !context.deterministic || has_fused_kernels(context, op) ||
+           error_set(error, ERROR_UNSUPPORTED,
+                     "--enable-deterministic-inference on a GPU needs Hopper and a 16-bit --dtype, because cuBLASLt's "
+                     "sums depend on the batch.");
+}
+
+size_t linear_scratch_bytes(const LinearOp &op)
+{
+    return op.epilogue == LINEAR_STORE ? 0
+                                       : size_t(op.in.values->rows) * op.weight->rows * dtype_bytes(op.weight->dtype);
+}
+
+Linear *linear_create(void *workspace, void *scratch, Error *error)
+{
+    Library *library = library_create(workspace, LINEAR_WORKSPACE_BYTES, error);
+    return library ? new Linear{library, scratch, {}} : nullptr;
+}
+
+void linear_destroy(Linear *linear)
+{
+    library_destroy(linear->library);
+    delete linear;
+}
+
+void linear_note_finished_norm(Linear *linear, const Normed &normed)
+{
+    if (normed.squares)
+        linear->norm_parts[normed.squares->data] = 0;
+}
+
+static int knob(const char *name, int fallback)
+{
+    const char *value = getenv(name);
+    return value ? atoi(value) : fallback;
+}
+
+static Kernel choose_kernel(const Context &context, const LinearOp &op, int rows)
+{
+    if (context.deterministic)
+        return Kernel::TILE;
+    if (!has_fused_kernels(context, op) || rows > knob("K_TILE", TILE_PRODUCT_ROWS_MAX))
+        return Kernel::LIBRARY;
+    return rows <= knob("K_STREAM", STREAM_ROWS_MAX) ? Kernel::STREAM : Kernel::TILE;
+}
+
+/* Values that have not been divided yet can pass the range of float16, so only bfloat16 leaves a norm unfinished. */
+static bool can_fuse_residual(const LinearOp &op, Kernel kernel)
+{
+    return kernel != Kernel::LIBRARY &&
+           (!op.update.norm_weight || (op.weight->dtype == DTYPE_BF16 && op.update.out.squares &&
+                                       op.weight->rows <= NORM_PARTS * TILE_OUTPUTS_MIN));
+}
+
+static Product describe(Linear &linear, const LinearOp &op, int rows)
+{
+    Product product = {};
+    product.in = op.in.values->data;
+    product.in_squares = data_of<float>(op.in.squares);
+    product.in_parts = op.in.squares ? linear.norm_parts[product.in_squares] : 0;
+    product.epsilon = op.in.epsilon;
+    product.weight = op.weight->data;
+    product.bias = data_of<void>(op.bias);
+    product.rows = rows;
+    product.inputs = op.weight->columns;
+    product.outputs = op.weight->rows;
+    product.epilogue = op.epilogue;
+    if (op.epilogue != LINEAR_RESIDUAL) {
+        product.stores_f32 = op.out->dtype == DTYPE_F32;
+        product.out = op.out->data;
+        return product;
+    }
+    product.residual = data_of<float>(op.update.residual);
+    product.norm_weight = data_of<void>(op.update.norm_weight);
+    product.out = data_of<void>(op.update.out.values);
+    product.out_squares = data_of<float>(op.update.out.squares);
+    return product;
+}
+
+static bool run_with_separate_norm(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
+{
+    const Tensor addend = {linear->scratch, op.weight->dtype, rows, op.weight->rows};
+    const LinearOp store = {op.in, op.weight, op.bias, LINEAR_STORE, &addend, {}};
+    if (!run_linear(linear, context, store, rows, error))
+        return false;
+    linear_note_finished_norm(linear, op.update.out);
+    return run_add_norm(context, {&addend, false, op.update}, rows, error);
+}
+
+bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
+{
+    const Kernel kernel = choose_kernel(context, op, rows);
+    if (op.epilogue == LINEAR_RESIDUAL && !can_fuse_residual(op, kernel))
+        return run_with_separate_norm(linear, context, op, rows, error);
+
+    const Product product = describe(*linear, op, rows);
+    if (kernel == Kernel::LIBRARY) {
+        linear_note_finished_norm(linear, op.in);
+        return run_library_product(linear->library, context, op.weight->dtype, product, linear->scratch, error);
+    }
+    int parts;
+    auto run_fused = kernel == Kernel::STREAM ? run_stream_product : run_tile_product;
+    if (!run_fused(context, op.weight->dtype, product, &parts, error))
+        return false;
+    if (product.norm_weight)
+        linear->norm_parts[product.out_squares] = parts;
+    return true;
+}

@@ -1,0 +1,26 @@
+/* OP_LINEAR on CUDA. The row count picks the kernel:
+ *
+ *   a few rows        stream.cu    bound by reading the weights, and by the fixed cost of a kernel
+ *   up to about 100   tile.cu      still bound by the weights, but the activations must be shared more widely
+ *   more              library.cu   bound by arithmetic: cuBLASLt, then a kernel for the epilogue
+ *
+ * The first two need Hopper. They fuse the epilogue, and leave an RMS norm's division to the next product. */
+#pragma once
+
+#include "kernels/cuda/context.cuh"
+
+struct Linear;
+
+constexpr size_t LINEAR_WORKSPACE_BYTES = 32 << 20;
+
+bool linear_supports(const Context &context, const LinearOp &op, Error *error);
+size_t linear_scratch_bytes(const LinearOp &op);
+
+/* Both buffers are borrowed. `scratch` is large enough for every op that will run. */
+Linear *linear_create(void *workspace, void *scratch, Error *error);
+void linear_destroy(Linear *linear);
+
+/* Another op has produced `normed`, and left nothing for its readers to do. */
+void linear_note_finished_norm(Linear *linear, const Normed &normed);
+
+bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error);

@@ -1,0 +1,261 @@
+/* A product with some tens of rows, on wgmma, with the weights on its 64-row side and the batch as its columns.
+ *
+ * A block takes one tile of weight rows and one of the batch. Where that would leave SMs idle, a cluster of blocks
+ * splits the inputs, and they add up each other's partial sums straight from shared memory. The split depends on the
+ * weight's shape alone, so a row's bits do not depend on the batch. */
+#include <cooperative_groups.h>
+
+#include "kernels/cuda/linear/product.cuh"
+#include "kernels/cuda/wgmma.cuh"
+
+constexpr int STAGES_MAX = 12;
+constexpr int SPLIT_MAX = 8;
+constexpr int STEP_INPUTS = 16; /* of one wgmma */
+
+/* A block has WARPGROUPS that multiply, then a warp that copies, then one that works out the norm's scales. */
+template <int WARPGROUPS, int BATCH>
+struct Tiling {
+    static constexpr int TILE_ROWS = 64 * WARPGROUPS;
+    static constexpr int COMPUTE_THREADS = WARPGROUP * WARPGROUPS;
+    static constexpr int THREADS = COMPUTE_THREADS + 2 * WARP;
+
+    struct alignas(1024) Stage {
+        char weights[TILE_ROWS][TILE_ROW_BYTES];
+        char in[BATCH][TILE_ROW_BYTES];
+    };
+
+    /* Takes the ring's place once that has drained. The padding spreads a warp's stores over all banks. */
+    using Sums = float[BATCH][TILE_ROWS + 4];
+
+    /* The ring follows this in shared memory. */
+    struct alignas(1024) Shared {
+        Barrier filled[STAGES_MAX];
+        Barrier drained[STAGES_MAX];
+        float scales[BATCH];
+    };
+};
+
+struct TileMaps {
+    CUtensorMap weights; /* in half tiles */
+    CUtensorMap in;
+};
+
+#if COMPILING_FOR_HOPPER
+
+template <typename T, int WARPGROUPS, int BATCH>
+struct Block {
+    using Layout = Tiling<WARPGROUPS, BATCH>;
+    static constexpr int TILE_ROWS = Layout::TILE_ROWS;
+    static constexpr int ROW_LANES = TILE_ROWS / 8; /* that finish one row of the batch */
+    static constexpr int PASS_ROWS = Layout::COMPUTE_THREADS / ROW_LANES;
+    using TileOutputs = Outputs<T, TILE_ROWS, 4>;
+
+    const Product &p;
+    typename Layout::Shared &shared;
+    typename Layout::Stage *ring;
+    int ring_size;
+    int split;
+
+    int tile = blockIdx.x / split;
+    int rank = blockIdx.x % split;
+    int first_row = blockIdx.y * BATCH;
+    int first_stage = DIVIDE_UP(p.inputs, TILE_COLUMNS) * rank / split;
+    int stage_count = DIVIDE_UP(p.inputs, TILE_COLUMNS) * (rank + 1) / split - first_stage;
+    /* Of the batch tile, the rows that this block finishes. */
+    int own_rows = BATCH / split;
+    int first_own_row = rank * own_rows;
+
+    __device__ void fetch(const TileMaps &maps) const
+    {
+        const uint64_t weight_policy = gridDim.y == 1 ? EVICT_FIRST : EVICT_NORMAL;
+        auto fetch_weights = [&](int stage, int index) {
+            shared.filled[index].arrive_expecting(sizeof(typename Layout::Stage));
+            for (int half = 0; half < 2; half++)
+                copy_tile(ring[index].weights[half * TILE_ROWS / 2], maps.weights, half_start<TILE_ROWS>(p, tile, half),
+                          (first_stage + stage) * TILE_COLUMNS, shared.filled[index], weight_policy);
+        };
+        prefetch_tile_map(maps.in);
+        for (int stage = 0; stage < min(ring_size, stage_count); stage++)
+            fetch_weights(stage, stage);
+        if (stage_count <= ring_size)
+            let_next_start();
+
+        wait_for_previous();
+        for (int stage = 0, index = 0, lap = 0; stage < stage_count; stage++) {
+            if (lap > 0) {
+                shared.drained[index].wait(lap - 1);
+                fetch_weights(stage, index);
+            }
+            copy_tile(ring[index].in, maps.in, first_row, (first_stage + stage) * TILE_COLUMNS, shared.filled[index],
+                      EVICT_NORMAL);
+            if (++index == ring_size)
+                index = 0, lap++;
+        }
+        let_next_start();
+    }
+
+    __device__ void multiply() const
+    {
+        const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+        float sums[BATCH / 2] = {};
+        for (int stage = 0, index = 0, lap = 0, previous = 0; stage < stage_count; stage++) {
+            shared.filled[index].wait(lap);
+            uint64_t weights = wgmma_operand(ring[index].weights[warp / 4 * 64]), in = wgmma_operand(ring[index].in);
+            wgmma_begin();
+#pragma unroll
+            for (int step = 0; step < TILE_COLUMNS / STEP_INPUTS; step++)
+                wgmma<T>(sums, weights + 2 * step, in + 2 * step);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (stage > 0 && lane == 0)
+                shared.drained[previous].arrive();
+            previous = index;
+            if (++index == ring_size)
+                index = 0, lap++;
+        }
+        wgmma_wait<0>();
+        wgmma_pin(sums);
+
+        sync_named<Layout::COMPUTE_THREADS>(1);
+        auto &stored = *reinterpret_cast<typename Layout::Sums *>(ring);
+#pragma unroll
+        for (int i = 0; i < BATCH / 2; i++)
+            stored[i / 4 * 8 + lane % 4 * 2 + i % 2][16 * warp + i / 2 % 2 * 8 + lane / 4] = sums[i];
+    }
+
+    __device__ TileOutputs outputs_of_pass(int first) const
+    {
+        int row = first + threadIdx.x / ROW_LANES;
+        return TileOutputs(p, row < own_rows, first_row + first_own_row + row, tile, threadIdx.x % ROW_LANES * 4);
+    }
+
+    __device__ void finish(TileOutputs outputs) const
+    {
+        for (int first = 0; first < own_rows; first += PASS_ROWS) {
+            const TileOutputs next = outputs_of_pass(first + PASS_ROWS);
+            const int row = min(first + threadIdx.x / ROW_LANES, own_rows - 1);
+            float *partial =
+                (*reinterpret_cast<typename Layout::Sums *>(ring))[first_own_row + row] + threadIdx.x % ROW_LANES * 4;
+            Vector<float, 4> totals[2] = {};
+#pragma unroll
+            for (int peer = 0; peer < SPLIT_MAX; peer++) {
+                if (peer >= split)
+                    continue;
+                const float *theirs =
+                    split == 1 ? partial : cooperative_groups::cluster_group::map_shared_rank(partial, peer);
+#pragma unroll
+                for (int half = 0; half < 2; half++) {
+                    auto values = load_floats<4>(theirs + half * TILE_ROWS / 2);
+                    for (int i = 0; i < 4; i++)
+                        totals[half].at[i] += values.at[i];
+                }
+            }
+            float squares = warp_sum<ROW_LANES>(outputs.finish(p, totals, shared.scales[row]));
+            if (p.norm_weight && outputs.columns[0] >= 0 && threadIdx.x % ROW_LANES == 0)
+                p.out_squares[size_t(outputs.row) * NORM_PARTS + tile] = squares;
+            outputs = next;
+        }
+    }
+
+    __device__ void sync_all() const
+    {
+        __syncwarp();
+        if (split == 1)
+            asm volatile("barrier.sync 0;" ::: "memory");
+        else
+            cooperative_groups::cluster_group::sync();
+    }
+
+    __device__ void run(const TileMaps &maps) const
+    {
+        if (threadIdx.x < Layout::COMPUTE_THREADS) {
+            wait_for_previous();
+            const TileOutputs outputs = outputs_of_pass(0);
+            multiply();
+            sync_all();
+            finish(outputs);
+        } else {
+            if (threadIdx.x == Layout::COMPUTE_THREADS)
+                fetch(maps);
+            else if (threadIdx.x >= Layout::COMPUTE_THREADS + WARP)
+                find_scales<4>(p, first_row + first_own_row, own_rows, shared.scales);
+            sync_all();
+        }
+        /* A block's shared memory must outlast its peers' reads. */
+        if (split > 1)
+            asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    }
+};
+
+#endif
+
+template <typename T, int WARPGROUPS, int BATCH>
+static __global__ void __launch_bounds__(Tiling<WARPGROUPS, BATCH>::THREADS, 2)
+    tile_kernel(const __grid_constant__ Product p, const __grid_constant__ TileMaps maps, int ring_size, int split)
+{
+#if COMPILING_FOR_HOPPER
+    using Layout = Tiling<WARPGROUPS, BATCH>;
+    extern __shared__ __align__(1024) char memory[];
+    auto &shared = *reinterpret_cast<typename Layout::Shared *>(memory);
+    if (threadIdx.x < ring_size) {
+        shared.filled[threadIdx.x].start(1);
+        shared.drained[threadIdx.x].start(Layout::COMPUTE_THREADS / WARP);
+        fence_async_proxy();
+    }
+    __syncthreads();
+    Block<T, WARPGROUPS, BATCH>{p, shared, reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size, split}
+        .run(maps);
+#endif
+}
+
+static int knob(const char *name, int fallback)
+{
+    const char *value = getenv(name);
+    return value ? atoi(value) : fallback;
+}
+
+static int choose_split(const Context &context, int tiles, int stages)
+{
+    int split = 1;
+    while (split < knob("K_SPLIT", SPLIT_MAX) && 2 * split * tiles <= knob("K_BLOCKS", context.sm_count) &&
+           4 * split <= stages)
+        split *= 2;
+    return split;
+}
+
+template <typename T, int WARPGROUPS, int BATCH>
+static bool launch_tiles(const Context &context, const Product &product, int *out_parts, Error *error)
+{
+    using Layout = Tiling<WARPGROUPS, BATCH>;
+    constexpr size_t STAGE_BYTES = sizeof(typename Layout::Stage), FIXED_BYTES = sizeof(typename Layout::Shared);
+    const int STAGES_FITTING = MIN(STAGES_MAX, ((knob("K_SMEM", 112) << 10) - FIXED_BYTES) / STAGE_BYTES);
+
+    TileMaps maps;
+    if (!describe_tiles(&maps.weights, product.weight, product.outputs, product.inputs, Layout::TILE_ROWS / 2, error) ||
+        !describe_tiles(&maps.in, product.in, product.rows, product.inputs, BATCH, error))
+        return false;
+    const int tiles = *out_parts = DIVIDE_UP(product.outputs, Layout::TILE_ROWS);
+    const int stages = DIVIDE_UP(product.inputs, TILE_COLUMNS), split = choose_split(context, tiles, stages);
+    const int ring_size = MIN(STAGES_FITTING, DIVIDE_UP(stages, split));
+    const Grid grid = {dim3(tiles * split, DIVIDE_UP(product.rows, BATCH)), Layout::THREADS,
+                       FIXED_BYTES + MAX(ring_size * STAGE_BYTES, sizeof(typename Layout::Sums)), unsigned(split)};
+    return launch(context, tile_kernel<T, WARPGROUPS, BATCH>, grid, error, product, maps, ring_size, split);
+}
+
+template <typename T, int WARPGROUPS>
+static bool launch_for_batch(const Context &context, const Product &product, int *out_parts, Error *error)
+{
+    auto launch_chosen = product.rows <= 32   ? launch_tiles<T, WARPGROUPS, 32>
+                         : product.rows <= 64 ? launch_tiles<T, WARPGROUPS, 64>
+                                              : launch_tiles<T, WARPGROUPS, 128>;
+    return launch_chosen(context, product, out_parts, error);
+}
+
+bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error)
+{
+    const bool is_tall = product.outputs >= knob("K_TALL", 16384);
+    return with_narrow_type(dtype, [&](auto type) {
+        using T = decltype(type);
+        return (is_tall ? launch_for_batch<T, 2> : launch_for_batch<T, 1>)(context, product, out_parts, error);
+    });
+}
