@@ -14,6 +14,7 @@
 #include "common/clock.h"
 #include "common/memory.h"
 #include "proto/link_guard.h"
+#include "proto/message.h"
 
 enum {
     PROTOCOL_VERSION = 1,
@@ -280,10 +281,11 @@ static LinkStatus receive_as_binder(Link *link, zmq_msg_t *frame, int32_t *peer,
     Identity sender = {0};
     if (zmq_msg_size(frame) == sizeof sender)
         memcpy(&sender, zmq_msg_data(frame), sizeof sender);
-    if (read_last_frame(link, frame, error) != 1)
-        return refuse_parts(link, error);
+    size_t part_count = read_last_frame(link, frame, error);
+    if (!recognize(link, &sender, error))
+        return LINK_FAILED;
     *peer = sender.number;
-    return recognize(link, &sender, error) ? LINK_RECEIVED : LINK_FAILED;
+    return part_count == 1 ? LINK_RECEIVED : refuse_parts(link, error);
 }
 
 static LinkStatus receive_from_binder(const Link *link, zmq_msg_t *frame, Error *error)
@@ -301,7 +303,7 @@ static LinkStatus receive_from_binder(const Link *link, zmq_msg_t *frame, Error 
 /* The caller closes `frame`, whatever the status. */
 static LinkStatus receive_frame(Link *link, zmq_msg_t *frame, int32_t *peer, Error *error)
 {
-    int32_t sender = LINK_BINDER;
+    int32_t sender = link->peers ? LINK_STRANGER : LINK_BINDER;
     zmq_msg_init(frame);
     LinkStatus status =
         link->peers ? receive_as_binder(link, frame, &sender, error) : receive_from_binder(link, frame, error);
@@ -310,25 +312,13 @@ static LinkStatus receive_frame(Link *link, zmq_msg_t *frame, int32_t *peer, Err
     return status;
 }
 
-static void *allocate_in_arena(void *arena, size_t bytes)
-{
-    return arena_allocate(arena, bytes, 1);
-}
-
-static void leave_in_arena(void *arena, void *memory)
-{
-    (void)arena;
-    (void)memory;
-}
-
 LinkStatus link_receive(Link *link, const ProtobufCMessageDescriptor *type, Arena *arena, ProtobufCMessage **message,
                         int32_t *peer, Error *error)
 {
     zmq_msg_t frame;
     LinkStatus status = receive_frame(link, &frame, peer, error);
     if (status == LINK_RECEIVED) {
-        ProtobufCAllocator allocator = {allocate_in_arena, leave_in_arena, arena};
-        *message = protobuf_c_message_unpack(type, &allocator, zmq_msg_size(&frame), zmq_msg_data(&frame));
+        *message = message_unpack(arena, type, zmq_msg_data(&frame), zmq_msg_size(&frame));
         if (!*message) {
             error_write(error, ERROR_BAD_REQUEST, "A peer at %s sent %zu bytes that are not a valid %s.",
                         link->endpoint, zmq_msg_size(&frame), type->short_name);

@@ -14,7 +14,8 @@
 typedef struct Link Link;
 
 enum {
-    LINK_BINDER = -1, /* the peer of a link that connected */
+    LINK_BINDER = -1,   /* the peer of a link that connected */
+    LINK_STRANGER = -2, /* the sender of a refused message, when it is none of the binder's peers */
     LINK_MESSAGE_BYTES_MAX = 1 << 30,
 };
 

@@ -1,0 +1,1 @@
+sluice_library(sluice_scheduler_proc USES sluice_proto PkgConfig::xxhash)

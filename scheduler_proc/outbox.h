@@ -1,0 +1,23 @@
+/* Gathers the next message to the tokenizer process. Empty when zeroed. */
+#pragma once
+
+#include "scheduler_proc/request.h"
+
+typedef struct {
+    Arena arena;
+    ARRAY(Pb__Output *) outputs;
+    ARRAY(Pb__ControlResult *) control_results;
+} Outbox;
+
+/* A new Output, with whatever the request has yet to tell about its time in the queues. */
+Pb__Output *outbox_add_output(Outbox *outbox, Request *request);
+/* `message` may be NULL, and is copied. */
+void outbox_set_finish(Outbox *outbox, Pb__Output *output, Pb__Finish__Reason reason, const char *message);
+void outbox_add_refusal(Outbox *outbox, uint64_t id, const char *message);
+void outbox_add_control_result(Outbox *outbox, uint64_t id, bool ok, const char *message);
+
+bool outbox_is_empty(const Outbox *outbox);
+/* Good until the outbox next changes. */
+Pb__FromScheduler outbox_message(const Outbox *outbox);
+void outbox_clear(Outbox *outbox);
+void outbox_release(Outbox *outbox);

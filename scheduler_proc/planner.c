@@ -1,0 +1,120 @@
+#include "scheduler_proc/planner.h"
+
+#include "common/arithmetic.h"
+#include "common/clock.h"
+#include "scheduler_proc/admission.h"
+
+#define STALL_TARGET_NS (100 * NS_PER_MS) /* the longest that prompts should hold up a stream */
+
+enum {
+    ROW_TILE = 128,        /* matrix kernels waste what a step leaves of its last tile */
+    EFFICIENT_ROWS = 1024, /* smaller steps spend much of their time reading weights */
+};
+
+static bool is_decoding(const Request *request)
+{
+    return request->issued_rows >= request->admitted_tokens;
+}
+
+static void issue_rows(Scheduler *scheduler, Step *step, Request *request, int32_t count)
+{
+    step_add_rows(step, request, count);
+    if (request->issued_rows == request_row_limit(request))
+        state_drain(scheduler, request);
+}
+
+/* Finds room for the request's next row, by preempting from the end of the queue if it must. It fails while pages are
+ * on their way back from draining requests, and when the request has had to preempt itself. */
+static bool find_room(Scheduler *scheduler, Step *step, Request *request)
+{
+    int32_t page_count = (int32_t)request->table.pages.count;
+    if (request->issued_rows < (int64_t)page_count * scheduler->page_tokens)
+        return true;
+    while (!page_pool_extend(scheduler->pool, &request->table, 1)) {
+        if (scheduler->draining_count)
+            return false;
+        Request *victim = TAILQ_LAST(&scheduler->running, RequestQueue);
+        admission_note_shortage(scheduler);
+        state_preempt(scheduler, victim);
+        if (victim == request)
+            return false;
+    }
+    step_add_page_write(step, request, page_count);
+    return true;
+}
+
+/* Returns whether all of them found room. */
+static bool add_decodes(Scheduler *scheduler, Step *step)
+{
+    bool all_fit = true;
+    for (Request *request = TAILQ_FIRST(&scheduler->running), *next; request; request = next) {
+        bool runs = is_decoding(request) && find_room(scheduler, step, request);
+        all_fit = all_fit && (runs || !is_decoding(request));
+        /* Only now, since finding room may have preempted the next request, or this one if it was the last. */
+        next = request->state == REQUEST_RUNNING ? TAILQ_NEXT(request, queue_entry) : NULL;
+        if (runs)
+            issue_rows(scheduler, step, request, 1);
+    }
+    return all_fit;
+}
+
+/* The size at which to cut the step off, if there is that much prompt to compute. */
+static int32_t choose_row_budget(const Scheduler *scheduler, int32_t decode_rows)
+{
+    int64_t budget = scheduler->step_rows_max;
+    if (scheduler->options->chunked_prefill_size > 0)
+        budget = MIN(budget, (int64_t)decode_rows + scheduler->options->chunked_prefill_size);
+    if (decode_rows && scheduler->row_cost_ns)
+        budget = MIN(budget, MAX(STALL_TARGET_NS / scheduler->row_cost_ns, decode_rows + EFFICIENT_ROWS));
+    int64_t whole_tiles = budget / ROW_TILE * ROW_TILE;
+    return (int32_t)(whole_tiles - decode_rows >= ROW_TILE ? whole_tiles : budget);
+}
+
+static void add_chunk(Scheduler *scheduler, Step *step, Request *request, int32_t row_budget)
+{
+    int32_t count = MIN(request->admitted_tokens - request->issued_rows, row_budget - step->row_count);
+    scheduler->load.prompt_tokens_computed += (uint64_t)count;
+    issue_rows(scheduler, step, request, count);
+}
+
+static void continue_prompts(Scheduler *scheduler, Step *step, int32_t row_budget)
+{
+    for (Request *request = TAILQ_FIRST(&scheduler->running), *next; request; request = next) {
+        next = TAILQ_NEXT(request, queue_entry);
+        if (!is_decoding(request) && step->row_count < row_budget)
+            add_chunk(scheduler, step, request, row_budget);
+    }
+}
+
+static void start_prompts(Scheduler *scheduler, Step *step, int32_t row_budget)
+{
+    Admission admission;
+    admission_begin(&admission, scheduler);
+    Request *request;
+    while (step->row_count < row_budget && (request = admission_start_next(&admission))) {
+        step_add_admission(step, request);
+        add_chunk(scheduler, step, request, row_budget);
+    }
+}
+
+void planner_fill(Scheduler *scheduler, Step *step)
+{
+    bool has_room = add_decodes(scheduler, step);
+    size_t decode_count = step->sequences.count;
+    int32_t row_budget = choose_row_budget(scheduler, step->row_count);
+    continue_prompts(scheduler, step, row_budget);
+    if (has_room && scheduler->waiting_count)
+        start_prompts(scheduler, step, row_budget);
+
+    /* Last, so that no sequence reads what another writes in the same step. */
+    for (size_t i = decode_count; i < step->sequences.count; i++) {
+        const StepSequence *chunk = &step->sequences.items[i];
+        page_pool_fulfil(scheduler->pool, &chunk->request->table, chunk->start, chunk->end);
+    }
+}
+
+void planner_note_duration(Scheduler *scheduler, const Step *step, int64_t duration_ns)
+{
+    if (step->row_count >= EFFICIENT_ROWS)
+        scheduler->row_cost_ns = duration_ns / step->row_count;
+}

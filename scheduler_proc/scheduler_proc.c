@@ -1,0 +1,180 @@
+/* The scheduler's only I/O: it moves messages between the two links and the core, and sleeps when there are none. */
+#include "scheduler_proc/scheduler_proc.h"
+
+#include "common/arithmetic.h"
+#include "common/log.h"
+#include "common/memory.h"
+#include "proto/link.h"
+#include "scheduler_proc/handshake.h"
+#include "scheduler_proc/scheduler.h"
+
+enum {
+    FRONT_MESSAGES_A_TURN_MAX = 1024, /* a flood of requests must not keep the next step from the device */
+};
+
+typedef struct {
+    Link *front;
+    Link *workers;
+    Scheduler *scheduler;
+    Arena arena; /* the message being handled */
+    Error send_error;
+} Loop;
+
+/* The core cannot act on a failed send, so the first failure is kept for the loop to find. */
+static void note_send(Loop *loop, bool ok, const Error *error)
+{
+    if (!ok && loop->send_error.kind == ERROR_NONE)
+        loop->send_error = *error;
+}
+
+static void send_to_workers(void *context, const Pb__ToWorker *message)
+{
+    Loop *loop = context;
+    Error error;
+    bool ok = link_broadcast(loop->workers, &message->base, &error) || error_prefix(&error, "A rank is lost");
+    note_send(loop, ok, &error);
+}
+
+static void send_to_front(void *context, const Pb__FromScheduler *message)
+{
+    Loop *loop = context;
+    Error error;
+    note_send(loop, link_send(loop->front, LINK_BINDER, &message->base, &error), &error);
+}
+
+static bool check_sends(const Loop *loop, Error *error)
+{
+    if (loop->send_error.kind == ERROR_NONE)
+        return true;
+    *error = loop->send_error;
+    return false;
+}
+
+static void wait_until(Link *const *links, size_t count, int64_t deadline_ns)
+{
+    int64_t left_ns = deadline_ns - clock_now_ns();
+    link_wait(links, count, -1, deadline_ns == NO_DEADLINE ? -1 : MAX(left_ns, 0));
+}
+
+static LinkStatus receive_from_worker(Loop *loop, int32_t *rank, Pb__FromWorker **message, Error *error)
+{
+    arena_reset(&loop->arena);
+    return link_receive(loop->workers, &pb__from_worker__descriptor, &loop->arena, (ProtobufCMessage **)message, rank,
+                        error);
+}
+
+/* Start-up */
+
+static bool finish_stage(Loop *loop, Handshake *handshake, Error *error)
+{
+    for (HandshakeStage stage = handshake->stage; handshake->stage == stage;) {
+        int32_t rank;
+        Pb__FromWorker *message;
+        LinkStatus status = receive_from_worker(loop, &rank, &message, error);
+        if (status == LINK_FAILED)
+            return error_prefix(error, "A rank was refused");
+        if (status == LINK_RECEIVED ? !handshake_take(handshake, rank, message, clock_now_ns(), error)
+                                    : !handshake_check_deadline(handshake, clock_now_ns(), error))
+            return false;
+        if (status == LINK_EMPTY)
+            wait_until(&loop->workers, 1, handshake->deadline_ns);
+    }
+    return true;
+}
+
+static bool send_start(Loop *loop, const Pb__Capacity *capacity, Error *error)
+{
+    Pb__Start start = PB__START__INIT;
+    start.page_count = capacity->page_count;
+    Pb__ToWorker message = PB__TO_WORKER__INIT;
+    message.start = &start;
+    send_to_workers(loop, &message);
+    return check_sends(loop, error);
+}
+
+static bool send_ready(Loop *loop, int32_t instance, Pb__Capacity *capacity, Error *error)
+{
+    Pb__Build build = link_build();
+    Pb__Ready ready = PB__READY__INIT;
+    ready.build = &build;
+    ready.instance = instance;
+    ready.capacity = capacity;
+    ready.request_tokens_max = scheduler_request_tokens_max(loop->scheduler);
+    Pb__FromScheduler message = PB__FROM_SCHEDULER__INIT;
+    message.ready = &ready;
+    return link_send(loop->front, LINK_BINDER, &message.base, error);
+}
+
+static bool start(Loop *loop, const Options *options, const Topology *topology, Error *error)
+{
+    Handshake handshake = handshake_begin(topology->rank_count, options->dist_timeout, clock_now_ns());
+    bool ok = finish_stage(loop, &handshake, error) && send_start(loop, handshake.agreed->capacity, error) &&
+              finish_stage(loop, &handshake, error);
+    if (ok) {
+        SchedulerOutlet outlet = {loop, send_to_workers, send_to_front};
+        loop->scheduler = scheduler_create(options, handshake.agreed->capacity, topology->rank_count, outlet);
+        ok = send_ready(loop, topology->instance, handshake.agreed->capacity, error);
+    }
+    handshake_release(&handshake);
+    return ok;
+}
+
+/* Serving */
+
+static bool read_workers(Loop *loop, Error *error)
+{
+    for (;;) {
+        int32_t rank;
+        Pb__FromWorker *message;
+        LinkStatus status = receive_from_worker(loop, &rank, &message, error);
+        if (status == LINK_FAILED && rank == LINK_STRANGER && error->kind == ERROR_BAD_REQUEST) {
+            log_warning("Ignored a message: %s", error->message);
+            return true;
+        }
+        if (status != LINK_RECEIVED)
+            return status == LINK_EMPTY;
+        if (!scheduler_take_from_worker(loop->scheduler, rank, message, clock_now_ns(), error))
+            return false;
+    }
+}
+
+static bool read_front(Loop *loop, Error *error)
+{
+    for (int i = 0; i < FRONT_MESSAGES_A_TURN_MAX && !scheduler_has_shut_down(loop->scheduler); i++) {
+        ProtobufCMessage *message;
+        arena_reset(&loop->arena);
+        LinkStatus status =
+            link_receive(loop->front, &pb__to_scheduler__descriptor, &loop->arena, &message, NULL, error);
+        if (status != LINK_RECEIVED)
+            return status == LINK_EMPTY;
+        if (!scheduler_take_from_front(loop->scheduler, (Pb__ToScheduler *)message, clock_now_ns(), error))
+            return false;
+    }
+    return true;
+}
+
+static bool serve(Loop *loop, Error *error)
+{
+    Link *links[] = {loop->workers, loop->front};
+    for (;;) {
+        if (!read_workers(loop, error) || !read_front(loop, error))
+            return false;
+        if (scheduler_has_shut_down(loop->scheduler))
+            return true;
+        if (!scheduler_advance(loop->scheduler, clock_now_ns(), error) || !check_sends(loop, error))
+            return false;
+        wait_until(links, COUNT_OF(links), scheduler_deadline_ns(loop->scheduler));
+    }
+}
+
+bool scheduler_proc_run(const Options *options, const Topology *topology, Error *error)
+{
+    Loop loop = {.workers = link_bind(&topology->workers, topology->rank_count, error)};
+    loop.front = loop.workers ? link_connect(&topology->front, topology->instance, error) : NULL;
+    bool ok = loop.front && start(&loop, options, topology, error) && serve(&loop, error);
+    scheduler_destroy(loop.scheduler);
+    link_close(loop.workers);
+    link_close(loop.front);
+    arena_release(&loop.arena);
+    return ok;
+}

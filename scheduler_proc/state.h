@@ -1,0 +1,87 @@
+/* What the parts of the core share, and the only moves that a request can make (state.c):
+ *
+ *   WAITING -> RUNNING    it takes a slot and pages
+ *   RUNNING -> DRAINING   its last row is issued, or it finishes, or it is preempted
+ *   DRAINING -> WAITING   no step names it any more, and it has not finished
+ *   DRAINING or WAITING -> DONE
+ *
+ * Slots and pages are given up in one place, on leaving DRAINING. That is the lifetime rule: nothing is reused while
+ * a step that names it is unreported. */
+#pragma once
+
+#include "scheduler_proc/outbox.h"
+#include "scheduler_proc/request_table.h"
+#include "scheduler_proc/scheduler.h"
+#include "scheduler_proc/step.h"
+
+/* Ordered by priority, then by arrival. */
+typedef TAILQ_HEAD(RequestQueue, Request) RequestQueue;
+
+typedef struct {
+    bool is_pending;
+    uint64_t control_id;
+    RankSet answered;
+    char *failure;
+} ProfileCall;
+
+struct Scheduler {
+    const Options *options;
+    SchedulerOutlet outlet;
+    int32_t rank_count;
+    int32_t vocabulary_size;
+    int32_t page_tokens;
+    int32_t step_rows_max;
+    int32_t request_tokens_max;
+    int64_t now_ns;
+
+    RequestTable requests;
+    RequestQueue waiting;
+    RequestQueue running;
+    uint64_t arrival_count;
+    int32_t unfinished_count;
+    int32_t waiting_count;
+    int32_t unstarted_count; /* of the waiting; the others were preempted */
+    int32_t draining_count;
+    int64_t waiting_tokens;
+
+    PagePool *pool;
+    ARRAY(int32_t) free_slots;
+    double reserve_share; /* of the growth that running requests are allowed, how much admission sets aside */
+
+    Step steps[STEPS_IN_FLIGHT_MAX]; /* a ring, by number */
+    uint64_t issued_steps;
+    uint64_t retired_steps;
+    int64_t busy_since_ns; /* when the device could start on the oldest step in flight */
+    int64_t row_cost_ns;   /* in the last large step; 0 before there is one */
+
+    ARRAY(uint64_t) pending_flushes; /* control ids */
+    ProfileCall profile;
+    bool has_shut_down;
+
+    Outbox outbox;
+    Pb__Load load; /* its totals are always current */
+    bool load_has_changed;
+};
+
+static inline Step *state_step(Scheduler *scheduler, uint64_t number)
+{
+    return &scheduler->steps[number % STEPS_IN_FLIGHT_MAX];
+}
+
+static inline bool state_awaits_grammar(const Scheduler *scheduler, const Request *request)
+{
+    return request->has_grammar && request->prepared_ranks.count < scheduler->rank_count;
+}
+
+void state_accept(Scheduler *scheduler, Request *request);
+/* There must be a free slot, and available pages for the known tokens that `match` leaves. */
+void state_start(Scheduler *scheduler, Request *request, PrefixMatch match);
+void state_drain(Scheduler *scheduler, Request *request);
+
+/* These may destroy the request. */
+void state_preempt(Scheduler *scheduler, Request *request);
+/* `output` is the request's latest, or NULL to add one. */
+void state_finish(Scheduler *scheduler, Request *request, Pb__Output *output, Pb__Finish__Reason reason,
+                  const char *message);
+/* Makes any move that was waiting for a step or a grammar. */
+void state_settle(Scheduler *scheduler, Request *request);

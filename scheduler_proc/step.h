@@ -1,0 +1,52 @@
+/* One step: the message that is built for the workers, and what must be remembered until all of them report it. */
+#pragma once
+
+#include "proto/worker.pb-c.h"
+#include "scheduler_proc/request.h"
+
+/* The values of Step.followers that are not tokens. */
+enum {
+    FOLLOWER_DRAW = -1,
+    FOLLOWER_NOTHING = -2,
+};
+
+typedef struct {
+    Request *request;
+    int32_t start; /* positions */
+    int32_t end;
+    bool draws;
+} StepSequence;
+
+typedef struct {
+    uint64_t number;
+    int32_t row_count;
+    int32_t draw_count;
+    ARRAY(StepSequence) sequences;
+
+    ARRAY(Pb__Admission *) admissions;
+    ARRAY(int32_t) page_writes;
+    ARRAY(int32_t) slots;
+    ARRAY(int32_t) token_counts;
+    ARRAY(int32_t) followers;
+    ARRAY(int32_t) tokens;
+    Arena message_arena;
+
+    RankSet reported;
+    int32_t first_reporter;
+    uint64_t checksum;
+    Pb__StepResult *result; /* rank 0's */
+    Arena result_arena;     /* Outputs borrow from it, so it is kept until the next result replaces it */
+} Step;
+
+/* Empties a step, zeroed or used, and keeps its memory. */
+void step_begin(Step *step, uint64_t number);
+void step_release(Step *step);
+
+/* Tells the workers of a request that has just taken its slot, and of its pages. */
+void step_add_admission(Step *step, const Request *request);
+void step_add_page_write(Step *step, const Request *request, int32_t ordinal);
+/* Issues the request's next rows, whose pages it must have. Past its admitted tokens, rows come one at a time. */
+void step_add_rows(Step *step, Request *request, int32_t count);
+
+/* Borrows from the step and its requests. */
+Pb__Step step_message(const Step *step);
