@@ -1,0 +1,1 @@
+sluice_library(sluice_comm USES sluice_proto)
