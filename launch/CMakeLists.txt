@@ -1,0 +1,11 @@
+sluice_library(sluice_launch USES sluice_tokenizer_proc sluice_scheduler_proc sluice_tp_worker sluice_comm sluice_hub
+                                  sluice_proto PkgConfig::event PkgConfig::xxhash ${CMAKE_DL_LIBS})
+get_target_property(sources sluice_launch SOURCES)
+list(FILTER sources EXCLUDE REGEX "/main\\.c$")
+set_target_properties(sluice_launch PROPERTIES SOURCES "${sources}")
+
+add_executable(sluice main.c)
+target_link_libraries(sluice PRIVATE sluice_launch sluice_bench)
+configure_file(sluice-node ${PROJECT_BINARY_DIR}/bin/sluice-node COPYONLY)
+
+add_subdirectory(mpi)

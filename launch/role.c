@@ -1,0 +1,157 @@
+#include "launch/role.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include "common/memory.h"
+#include "launch/channel.h"
+#include "launch/lifeline.h"
+#include "launch/mpi_job.h"
+#include "scheduler_proc/scheduler_proc.h"
+#include "tokenizer_proc/tokenizer_proc.h"
+#include "tp_worker/comm/zmq_peers.h"
+#include "tp_worker/tp_worker.h"
+
+#define CHANNEL STDIN_FILENO
+
+static void exit_at_once(int signal)
+{
+    (void)signal;
+    _exit(EXIT_FAILURE);
+}
+
+/* A terminal, systemd and mpirun signal the whole process group, but stopping in order is the supervisor's job. */
+static void leave_signals_to_supervisor(void)
+{
+    static const int ignored[] = {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGPIPE};
+    for (size_t i = 0; i < COUNT_OF(ignored); i++)
+        signal(ignored[i], SIG_IGN);
+    signal(SIGQUIT, exit_at_once);
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+}
+
+/* The kernel keeps 15 characters, for `top` and `pgrep`. */
+static void set_short_title(const char *name)
+{
+    const char *number = strchr(name, '-');
+    char title[16];
+    snprintf(title, sizeof title, "sluice:%.*s%.4s", number ? 4 : 8, name, number ? number : "");
+    prctl(PR_SET_NAME, title);
+}
+
+static const Pb__Assignment *receive_assignment(MpiJob *job, Arena *arena, Error *error)
+{
+    for (;;) {
+        const Pb__Order *order = channel_receive(CHANNEL, &pb__order__descriptor, arena, error);
+        if (!order || order->assignment)
+            return order ? order->assignment : NULL;
+        Pb__Invitation *invitation =
+            mpi_job_join(job, error) ? mpi_job_share(job, order->invitation, arena, error) : NULL;
+        if (!invitation || !channel_send(CHANNEL, &invitation->base, error))
+            return NULL;
+    }
+}
+
+static Address address_of(const Pb__Endpoint *endpoint)
+{
+    return endpoint ? (Address){endpoint->name, endpoint->listener, endpoint->secret} : (Address){.listener = -1};
+}
+
+static Topology topology_of(const Pb__Assignment *assignment, const Options *options)
+{
+    return (Topology){
+        .model_folder = assignment->model_folder,
+        .tokenizer_folder = assignment->tokenizer_folder,
+        .instance = assignment->instance,
+        .instance_count = options->dp_size,
+        .rank = assignment->rank,
+        .rank_count = options->tp_size,
+        .device_index = assignment->device_index,
+        .device_shares = assignment->device_shares,
+        .host_shares = assignment->host_shares,
+        .thread_count = assignment->thread_count,
+        .front = address_of(assignment->front),
+        .workers = address_of(assignment->workers),
+        .peers = address_of(assignment->peers),
+        .http_listener = assignment->http_listener,
+        .ready_pipe = -1,
+    };
+}
+
+/* NCCL refuses two ranks on one GPU unless it takes them for separate hosts. */
+static void pose_as_own_host(const Topology *topology)
+{
+    char host[48];
+    snprintf(host, sizeof host, "sluice-%d-%d", topology->instance, topology->rank);
+    setenv("NCCL_HOSTID", host, true);
+    if (topology->device_shares >= topology->rank_count * topology->instance_count)
+        setenv("NCCL_SOCKET_IFNAME", "lo", false);
+}
+
+static bool run_worker(const Options *options, const Topology *topology, MpiJob *job, Error *error)
+{
+    Peers *peers = NULL;
+    if (topology->rank_count > 1) {
+        if (topology->device_shares > 1)
+            pose_as_own_host(topology);
+        peers = job->world ? job->module->split(job->world, topology->instance, error)
+                           : zmq_peers_create(topology, options->dist_timeout, error);
+        if (!peers)
+            return false;
+    }
+    bool ok = tp_worker_run(options, topology, peers, error);
+    if (peers)
+        peers->destroy(peers);
+    /* Leaving MPI waits for all ranks, which after a failure would be for ever. */
+    if (ok && job->world)
+        job->world->destroy(job->world);
+    return ok;
+}
+
+static bool run_role(const Pb__Assignment *assignment, const Options *options, MpiJob *job, Error *error)
+{
+    Topology topology = topology_of(assignment, options);
+    if (assignment->role == PB__ASSIGNMENT__ROLE__WORKER)
+        return run_worker(options, &topology, job, error);
+    if (assignment->role == PB__ASSIGNMENT__ROLE__SCHEDULER)
+        return scheduler_proc_run(options, &topology, error);
+    topology.ready_pipe = fcntl(CHANNEL, F_DUPFD_CLOEXEC, 0);
+    return tokenizer_proc_run(options, &topology, error);
+}
+
+static bool carry_out(const char *name, const Pb__Assignment *assignment, MpiJob *job, Error *error)
+{
+    lifeline_set_duties(assignment->socket_folder, assignment->role == PB__ASSIGNMENT__ROLE__TOKENIZER);
+    Options options;
+    bool ok = options_parse(&options, (int)assignment->n_arguments, assignment->arguments, error);
+    if (ok) {
+        options.port = assignment->http_port;
+        options.random_seed = assignment->random_seed;
+        log_start(name, options_log_level(&options));
+        ok = run_role(assignment, &options, job, error);
+    }
+    options_release(&options);
+    return ok;
+}
+
+int role_main(const char *name)
+{
+    set_short_title(name);
+    log_start(name, LOG_LEVEL_INFO);
+    Arena arena = {0};
+    MpiJob job = {0};
+    Error error;
+    bool ok = lifeline_start(CHANNEL, &error);
+    leave_signals_to_supervisor();
+    const Pb__Assignment *assignment = ok ? receive_assignment(&job, &arena, &error) : NULL;
+    ok = assignment && carry_out(name, assignment, &job, &error);
+    if (!ok)
+        log_error("%s", error.message);
+    arena_release(&arena);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,29 @@
+/* Watches a node's processes and the other nodes, from their start until all have ended. It never touches CUDA or a
+ * request.
+ *
+ * SIGTERM, SIGINT or SIGUSR1, on any node, drains the whole deployment; a second SIGINT cuts that short. The death of
+ * any process, on any node, ends all the others. */
+#pragma once
+
+#include "launch/child.h"
+#include "launch/cluster.h"
+#include "launch/probe_server.h"
+
+typedef struct {
+    const Node *node;
+    Cluster *cluster;
+    Child *children;
+    size_t child_count;
+    Child *tokenizer;    /* among the children on node 0; otherwise NULL */
+    ProbeServer *probes; /* or NULL */
+    void (*on_ready)(void *context);
+    void *context;
+} Supervised;
+
+/* Until supervisor_hold_signals, a signal to stop ends the process at once: there is nothing to drain or remove. */
+void supervisor_exit_on_signals(void);
+/* From here on, they wait for supervisor_run. */
+void supervisor_hold_signals(void);
+
+/* Returns true after an orderly stop. Either way the other nodes have been told, and no child is left. */
+bool supervisor_run(const Supervised *supervised, Error *error);
