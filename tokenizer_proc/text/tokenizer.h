@@ -33,6 +33,8 @@ bool tokenizer_encode(const Tokenizer *tokenizer, Text text, bool add_special_to
 void tokenizer_decode(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,
                       TextBuffer *out);
 
+const Vocabulary *tokenizer_vocabulary(const Tokenizer *tokenizer);
+
 /* One more than the highest id. A model may have more embedding rows than this, or fewer. */
 int32_t tokenizer_size(const Tokenizer *tokenizer);
 
