@@ -1,0 +1,254 @@
+/* A whole layer of attention for sequences of one row: norm, rotation, KV write, attention and the joining of splits.
+ *
+ * A block works through its list of segments. Each warp takes 16 tokens of every page, copies them through a ring of
+ * its own, and keeps its own softmax, so warps meet only between segments. The ring runs on across segments, and is
+ * first filled while the kernel that makes the queries is still running. */
+#include "kernels/cuda/attention/kernels.cuh"
+#include "kernels/cuda/attention/letters.cuh"
+#include "kernels/cuda/attention/rotation.cuh"
+#include "kernels/cuda/attention/slice_attention.cuh"
+
+namespace
+{
+
+constexpr int WARPS = PAGE_TOKENS / SLICE_TOKENS;
+constexpr int THREADS = WARPS * WARP;
+constexpr int STAGES = 3;
+
+/* The rows of Shared.heads, after the queries. */
+constexpr int NEW_KEY = BUNDLE_HEADS;
+constexpr int NEW_VALUE = BUNDLE_HEADS + 1;
+
+/* An SM's blocks take under half of an H100's shared memory, and only the registers that a block of the matrix
+ * products on either side leaves free, so that they can overlap it. */
+constexpr int SM_THREAD_REGISTERS = 224;
+
+constexpr int blocks_per_sm(int head_width)
+{
+    return 128 / head_width;
+}
+
+template <int WIDTH>
+union Slice {
+    struct {
+        SharedTile<SLICE_TOKENS, WIDTH> keys, values;
+    } page;
+    SliceResult<WIDTH> result; /* after a segment's last page */
+};
+
+template <int WIDTH>
+struct Shared {
+    Slice<WIDTH> ring[STAGES][WARPS];
+    SharedTile<NEW_VALUE + 1, WIDTH> heads;
+};
+
+template <typename T>
+struct Arguments {
+    Layer<T> layer;
+    Plan plan;
+    const int *page_table;
+    bool queries_are_rotated;
+};
+
+__device__ int own_warp()
+{
+    return threadIdx.x / WARP;
+}
+
+/* Walks the block's pages ahead of the arithmetic. What a request needs was loaded during the one before. */
+template <typename T, int WIDTH>
+struct PageReader {
+    const Arguments<T> &arguments;
+    Segment rest, following;
+    int page;
+
+    __device__ PageReader(const Arguments<T> &arguments, const Segment &first)
+        : arguments(arguments), rest(first), following(arguments.plan.segments[first.next]),
+          page(arguments.page_table[first.table_index])
+    {
+    }
+
+    __device__ void request_next(Slice<WIDTH> &slice)
+    {
+        const Layer<T> &layer = arguments.layer;
+        const int first_token = own_warp() * SLICE_TOKENS, tokens = rest.tokens - first_token;
+        if (tokens > 0) {
+            const T *keys = layer.cached(page, rest.kv_head, first_token);
+            const T *values = keys + layer.kv_heads * (PAGE_TOKENS * WIDTH);
+            const uint64_t policy = read_once_policy();
+            slice.page.keys.template request<WARP>([&](int row) { return keys + row * WIDTH; }, tokens, policy);
+            slice.page.values.template request<WARP>([&](int row) { return values + row * WIDTH; }, tokens, policy);
+        }
+        commit_requests();
+
+        rest.table_index++;
+        rest.tokens -= PAGE_TOKENS;
+        if (rest.tokens <= 0) {
+            rest = following;
+            following = arguments.plan.segments[rest.next];
+        }
+        page = arguments.page_table[rest.table_index];
+    }
+};
+
+/* This thread's share of one of a segment's query heads, or of its new key or value. */
+template <typename T, int WIDTH>
+struct NewHead {
+    const Arguments<T> &arguments;
+    const int slot = threadIdx.x / HEAD_LANES<WIDTH>;
+    HeadShare<T, WIDTH> weight = {}, plain;
+    AngleShare<WIDTH> angles;
+
+    __device__ explicit NewHead(const Arguments<T> &arguments) : arguments(arguments)
+    {
+        if (arguments.layer.query_norm)
+            weight.load(slot < NEW_KEY ? arguments.layer.query_norm : arguments.layer.key_norm);
+    }
+
+    __device__ int plane(const Segment &segment) const
+    {
+        return (slot == NEW_VALUE ? arguments.layer.kv_heads : 0) + segment.kv_head;
+    }
+
+    __device__ void load(const Segment &segment)
+    {
+        const Layer<T> &layer = arguments.layer;
+        /* Slots with no head of their own load one that is ignored. */
+        const int head = slot < NEW_KEY ? segment.first_head + (slot < segment.heads ? slot : 0)
+                                        : layer.query_heads + plane(segment);
+        plain.load(layer.input(segment.row, head));
+        angles.load(layer.angles(segment.row));
+    }
+
+    __device__ void store(const Segment &segment, SharedTile<NEW_VALUE + 1, WIDTH> &heads) const
+    {
+        const Layer<T> &layer = arguments.layer;
+        HeadShare<T, WIDTH> head = plain.rotated(angles, layer.query_norm, weight, layer.norm_epsilon);
+        if (slot == NEW_VALUE || (slot < NEW_KEY && arguments.queries_are_rotated))
+            head = plain;
+        if (slot > NEW_VALUE)
+            return;
+        heads.piece(slot, threadIdx.x % HEAD_LANES<WIDTH>) = head.low;
+        heads.piece(slot, threadIdx.x % HEAD_LANES<WIDTH> + HEAD_LANES<WIDTH>) = head.high;
+        if (slot >= NEW_KEY && segment.new_kv_index >= 0)
+            head.store(layer.cached_at(segment.new_kv_index, plane(segment)));
+    }
+};
+
+/* The page was requested before the new token was in it. */
+template <int WIDTH>
+__device__ void insert_new_token(Slice<WIDTH> &slice, int token, SharedTile<NEW_VALUE + 1, WIDTH> &heads)
+{
+    const int piece = threadIdx.x % WARP;
+    if (piece < WIDTH / 8) {
+        slice.page.keys.piece(token, piece) = heads.piece(NEW_KEY, piece);
+        slice.page.values.piece(token, piece) = heads.piece(NEW_VALUE, piece);
+    }
+    __syncwarp();
+}
+
+/* Only a block's last segment can have senders. */
+template <bool IS_LAST, typename T, int WIDTH>
+__device__ void finish_segment(const Arguments<T> &arguments, const Segment &segment, Slice<WIDTH> (&slices)[WARPS])
+{
+    constexpr int HEAD_LETTERS = WIDTH / 4, BLOCK_LETTERS = BUNDLE_HEADS * HEAD_LETTERS;
+#pragma unroll 1
+    for (int index = threadIdx.x; index < segment.heads * HEAD_LETTERS; index += THREADS) {
+        const int head = index / HEAD_LETTERS, column = index % HEAD_LETTERS * 4;
+        Blend blend;
+#pragma unroll
+        for (const Slice<WIDTH> &slice : slices)
+            blend.add(*reinterpret_cast<const float4 *>(&slice.result.totals[head][column]),
+                      slice.result.max_and_sum[head].x, slice.result.max_and_sum[head].y);
+
+        Letter *own_letter = arguments.plan.letters + blockIdx.x * BLOCK_LETTERS + index;
+        if (segment.senders == SENDS_RESULT) {
+            send_letter(own_letter, blend);
+            continue;
+        }
+        blend.add_parts<WIDTH>(arguments.plan, segment.first_part + head * segment.parts, segment.parts, column);
+        if (IS_LAST)
+            receive_letters(blend, own_letter - BLOCK_LETTERS, -BLOCK_LETTERS, segment.senders);
+        store_floats(arguments.layer.output(segment.row, segment.first_head + head) + column, blend.result());
+    }
+}
+
+template <typename T, int WIDTH>
+__global__ void __maxnreg__(SM_THREAD_REGISTERS / blocks_per_sm(WIDTH))
+    decode(const __grid_constant__ Arguments<T> arguments)
+{
+    extern __shared__ __align__(128) char memory[];
+    auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
+    let_next_start();
+    Segment segment = arguments.plan.segments[1 + blockIdx.x];
+    if (segment.tokens == 0) {
+        /* If no block waited, the next kernel could overtake the previous one. */
+        if (blockIdx.x == 0)
+            wait_for_previous();
+        return;
+    }
+
+    NewHead<T, WIDTH> new_head(arguments);
+    PageReader<T, WIDTH> reader(arguments, segment);
+#pragma unroll 1
+    for (int stage = 0; stage < STAGES; stage++)
+        reader.request_next(shared.ring[stage][own_warp()]);
+    Segment next = arguments.plan.segments[segment.next];
+    wait_for_previous();
+    new_head.load(segment);
+    new_head.store(segment, shared.heads);
+    __syncthreads();
+
+    for (int stage = 0;;) {
+        auto refill = [&] {
+            reader.request_next(shared.ring[stage][own_warp()]);
+            stage = stage + 1 == STAGES ? 0 : stage + 1;
+        };
+        SliceAttention<T, WIDTH> attention(shared.heads);
+        for (int tokens = segment.tokens;; tokens -= PAGE_TOKENS) {
+            Slice<WIDTH> &slice = shared.ring[stage][own_warp()];
+            const int visible = tokens - own_warp() * SLICE_TOKENS;
+            wait_for_requests<STAGES - 1>();
+            __syncwarp();
+            if (visible > 0) {
+                if (segment.new_kv_index >= 0 && visible <= SLICE_TOKENS)
+                    insert_new_token(slice, visible - 1, shared.heads);
+                attention.attend(slice.page.keys, slice.page.values, visible, arguments.layer.scale);
+            }
+            __syncwarp();
+            if (tokens <= PAGE_TOKENS)
+                break;
+            refill();
+        }
+        attention.leave(shared.ring[stage][own_warp()].result);
+        __syncthreads();
+        if (next.tokens == 0)
+            return finish_segment<true>(arguments, segment, shared.ring[stage]);
+
+        new_head.load(next);
+        finish_segment<false>(arguments, segment, shared.ring[stage]);
+        segment = next;
+        next = arguments.plan.segments[segment.next];
+        new_head.store(segment, shared.heads);
+        __syncthreads();
+        refill();
+    }
+}
+
+} // namespace
+
+int decode_blocks(const Context &context, int head_width)
+{
+    return context.sm_count * blocks_per_sm(head_width);
+}
+
+bool run_decode(const LayerStep &step, Error *error)
+{
+    return with_head_type(step.op.spec, [&](auto zero, auto width) {
+        using T = decltype(zero);
+        const Layer<T> layer(step.op);
+        const Grid grid = {dim3(step.plan.decode_blocks), THREADS, sizeof(Shared<width>)};
+        const Arguments<T> arguments = {layer, step.plan, step.batch.page_table, step.route.shares_prefixes};
+        return launch(step.context, decode<T, width>, grid, error, arguments);
+    });
+}

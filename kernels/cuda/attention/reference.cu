@@ -1,0 +1,118 @@
+#include "kernels/cuda/attention/reference.cuh"
+
+#include "kernels/cuda/attention/layer.cuh"
+
+namespace
+{
+
+/* One warp for each head of each row. */
+template <typename T>
+__global__ void rotate_and_store(Layer<T> layer, Batch batch)
+{
+    const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x, half = layer.width / 2;
+    wait_for_previous();
+    if (row >= batch.counts->rows)
+        return;
+
+    T *from = layer.input(row, head);
+    const int plane = head - layer.query_heads;
+    T *to = plane < 0 ? from : layer.cached_at(batch.row_kv_index[row], plane);
+    if (plane >= layer.kv_heads) {
+        for (int i = lane; i < layer.width; i += WARP)
+            to[i] = from[i];
+        return;
+    }
+
+    float squares = 0;
+    for (int i = lane; i < layer.width; i += WARP)
+        squares += float(from[i]) * float(from[i]);
+    const float inverse_rms = rsqrtf(warp_sum(squares) / layer.width + layer.norm_epsilon);
+    const T *weight = plane < 0 ? layer.query_norm : layer.key_norm;
+    auto normed = [&](int i) { return weight ? float(from[i]) * inverse_rms * float(weight[i]) : float(from[i]); };
+
+    const float *angles = layer.angles(row);
+    for (int i = lane; i < half; i += WARP) {
+        const float low = normed(i), high = normed(half + i), cosine = angles[i], sine = angles[half + i];
+        to[i] = T(low * cosine - high * sine);
+        to[half + i] = T(high * cosine + low * sine);
+    }
+}
+
+/* One warp for each query head of each row. It scores a key on each lane, then adds up a column on each lane. */
+template <typename T>
+__global__ void attend(Layer<T> layer, Batch batch)
+{
+    extern __shared__ float totals[];
+    const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
+    wait_for_previous();
+    if (row >= batch.counts->rows)
+        return;
+
+    const Sequence &sequence = find_last(batch.sequences, batch.counts->sequences, &Sequence::first_row, row);
+    const int *pages = batch.page_table + size_t(sequence.slot) * batch.limits.pages_per_slot;
+    const int length = batch.row_position[row] + 1, kv_head = head / (layer.query_heads / layer.kv_heads);
+    const T *query = layer.input(row, head);
+    for (int i = lane; i < layer.width; i += WARP)
+        totals[i] = 0;
+
+    __shared__ float weights[WARP];
+    float max = -INFINITY, sum = 0;
+    for (int first = 0; first < length; first += WARP) {
+        const int page = pages[first / PAGE_TOKENS], count = min(WARP, length - first);
+        float score = -INFINITY;
+        if (lane < count) {
+            const T *key = layer.cached(page, kv_head, first % PAGE_TOKENS + lane);
+            score = 0;
+            for (int i = 0; i < layer.width; i++)
+                score += float(query[i]) * float(key[i]);
+            score *= layer.scale;
+        }
+        const float new_max = fmaxf(max, warp_max(score)), correction = exp2f(max - new_max);
+        max = new_max;
+        weights[lane] = exp2f(score - max);
+        sum = sum * correction + warp_sum(weights[lane]);
+        __syncwarp();
+
+        const T *values = layer.cached(page, layer.kv_heads + kv_head, first % PAGE_TOKENS);
+        for (int i = lane; i < layer.width; i += WARP) {
+            float total = totals[i] * correction;
+            for (int token = 0; token < count; token++)
+                total += weights[token] * float(values[token * layer.width + i]);
+            totals[i] = total;
+        }
+        __syncwarp();
+    }
+    for (int i = lane; i < layer.width; i += WARP)
+        layer.output(row, head)[i] = T(totals[i] / sum);
+}
+
+bool supports(const Context &, const AttentionSpec &, Error *)
+{
+    return true;
+}
+
+size_t workspace_bytes(const Context &, const AttentionSpec &)
+{
+    return 0;
+}
+
+bool plan(const Context &, const AttentionSpec &, const Launch &, void *, Error *)
+{
+    return true;
+}
+
+bool run(const Context &context, const AttentionOp &op, const Launch &step, void *, Error *error)
+{
+    return with_type(op.spec.kv_dtype, [&](auto zero) {
+        using T = decltype(zero);
+        const Layer<T> layer(op);
+        const Grid all_heads = {dim3(step.shape.rows, layer.all_heads()), WARP};
+        const Grid queries = {dim3(step.shape.rows, layer.query_heads), WARP, layer.width * sizeof(float)};
+        return launch(context, rotate_and_store<T>, all_heads, error, layer, *step.batch) &&
+               launch(context, attend<T>, queries, error, layer, *step.batch);
+    });
+}
+
+} // namespace
+
+const AttentionBackend REFERENCE_ATTENTION = {"reference", supports, workspace_bytes, plan, run};

@@ -1,0 +1,116 @@
+#include "kernels/cuda/attention/tensor_cores.cuh"
+
+#include <numeric>
+
+#include "kernels/cuda/attention/kernels.cuh"
+
+namespace
+{
+
+/* Each SM reads through one half of L2, and queries and outputs pass through it too. */
+constexpr int CACHE_BYTES_FOR_KV = 8 << 20;
+
+/* Hands out the workspace in order. With no memory behind it, it only measures. */
+struct Carver {
+    uintptr_t next;
+
+    template <typename Item>
+    void carve(Item *&array, size_t count)
+    {
+        array = reinterpret_cast<Item *>(next);
+        next += ROUND_UP(count * sizeof(Item), TENSOR_ALIGNMENT);
+    }
+};
+
+Plan lay_out(const Context &context, const AttentionSpec &spec, const PrefillKernel &prefill, Carver &workspace)
+{
+    const int group = spec.query_heads / spec.kv_heads, tile_rows = prefill.tile_rows(spec.head_width);
+    Plan plan = {};
+    plan.query_heads = spec.query_heads;
+    plan.kv_heads = spec.kv_heads;
+    plan.decode_blocks = decode_blocks(context, spec.head_width);
+    plan.bundles_per_kv_head = DIVIDE_UP(group, BUNDLE_HEADS);
+    plan.prefill_blocks = context.sm_count;
+    plan.tile_heads = std::gcd(group, 8);
+    plan.tile_tokens = tile_rows / plan.tile_heads;
+    plan.cache_tokens = CACHE_BYTES_FOR_KV / (2 * spec.head_width * int(dtype_bytes(spec.kv_dtype)));
+
+    const size_t sequences = MIN(context.limits.slots, context.limits.rows), sources = sequences + PREFIX_GROUPS_MAX;
+    const size_t row_tiles = context.limits.rows / plan.tile_tokens + sources;
+    const size_t parts = sequences * spec.query_heads + size_t(plan.prefill_blocks) * tile_rows;
+    workspace.carve(plan.segments, 1 + plan.decode_blocks + sequences * spec.kv_heads * plan.bundles_per_kv_head);
+    workspace.carve(plan.letters, plan.decode_blocks * BUNDLE_HEADS * spec.head_width / 4);
+    workspace.carve(plan.counts, 1);
+    workspace.carve(plan.sources, sources);
+    workspace.carve(plan.split_sequences, plan.prefill_blocks);
+    workspace.carve(plan.tiles, row_tiles * (spec.query_heads / plan.tile_heads) + plan.prefill_blocks);
+    workspace.carve(plan.part_columns, parts * spec.head_width);
+    workspace.carve(plan.part_log_sums, parts);
+    return plan;
+}
+
+Route choose_route(const Context &context, const Shape &shape)
+{
+    Route route = {};
+    route.decodes = shape.has_short && !context.deterministic;
+    route.shares_prefixes = route.decodes && shape.has_prefix_groups;
+    route.prefills = shape.has_long || route.shares_prefixes || context.deterministic;
+    route.splits_keys = !context.deterministic;
+    return route;
+}
+
+bool supports_ampere(const Context &, const AttentionSpec &spec, Error *error)
+{
+    if (spec.kv_dtype == DTYPE_F32)
+        return error_set(error, ERROR_UNSUPPORTED, "Tensor-core attention needs bfloat16 or float16, not float32.");
+    if (spec.head_width != 64 && spec.head_width != 128)
+        return error_set(error, ERROR_UNSUPPORTED, "Tensor-core attention needs heads of 64 or 128 values, not %d.",
+                         spec.head_width);
+    return true;
+}
+
+bool supports_hopper(const Context &context, const AttentionSpec &spec, Error *error)
+{
+    if (!runs_hopper_code(context))
+        return error_set(error, ERROR_UNSUPPORTED,
+                         "It needs a GPU of compute capability 9.0 (this one has %d.%d) and a build for sm_90a.",
+                         context.generation / 10, context.generation % 10);
+    return supports_ampere(context, spec, error);
+}
+
+template <const PrefillKernel &PREFILL>
+size_t workspace_bytes(const Context &context, const AttentionSpec &spec)
+{
+    Carver measure = {0};
+    lay_out(context, spec, PREFILL, measure);
+    return measure.next;
+}
+
+template <const PrefillKernel &PREFILL>
+bool plan(const Context &context, const AttentionSpec &spec, const Launch &step, void *workspace, Error *error)
+{
+    Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
+    return plan_step(context, lay_out(context, spec, PREFILL, carver), *step.batch, choose_route(context, step.shape),
+                     error);
+}
+
+template <const PrefillKernel &PREFILL>
+bool run(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
+{
+    Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
+    const Route route = choose_route(context, step.shape);
+    const LayerStep layer = {context, op, *step.batch, step.shape.rows, lay_out(context, op.spec, PREFILL, carver),
+                             route};
+    if (route.prefills && !(run_prepare(layer, error) && PREFILL.run(layer, error)))
+        return false;
+    if (step.shape.has_long && route.splits_keys && !run_merge(layer, error))
+        return false;
+    return !route.decodes || run_decode(layer, error);
+}
+
+} // namespace
+
+const AttentionBackend HOPPER_ATTENTION = {"hopper", supports_hopper, workspace_bytes<PREFILL_WGMMA>,
+                                           plan<PREFILL_WGMMA>, run<PREFILL_WGMMA>};
+const AttentionBackend AMPERE_ATTENTION = {"ampere", supports_ampere, workspace_bytes<PREFILL_MMA>, plan<PREFILL_MMA>,
+                                           run<PREFILL_MMA>};

@@ -1,0 +1,92 @@
+/* What the prefill kernels share: which token and head each of a warp's rows is, and where its result goes. */
+#pragma once
+
+#include "kernels/cuda/attention/plan.cuh"
+#include "kernels/cuda/attention/shared_tile.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
+
+/* The 8 rows of a half are consecutive tokens of one head. This is the same for every tile. */
+struct WarpRows {
+    unsigned first_row; /* of the tile's matrix */
+    int first_token[2];
+    int head[2];
+
+    __device__ WarpRows(const Plan &plan, int warp) : first_row(warp * WARP_ROWS)
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            head[half] = (first_row + half * 8) / plan.tile_tokens;
+            first_token[half] = (first_row + half * 8) % plan.tile_tokens;
+        }
+    }
+
+    __device__ int own_token(int half) const
+    {
+        return first_token[half] + threadIdx.x % WARP / 4;
+    }
+
+    /* How many keys, counted from `first_key`, this lane's row in a half attends to. */
+    __device__ int visible_keys(const Tile &tile, int half, int first_key) const
+    {
+        return min(tile.first_position + own_token(half) + 1, tile.end_key) - first_key;
+    }
+
+    /* The warp's own rows of `staging` are overwritten, so that memory gets whole lines. */
+    template <typename T, int ROWS, int WIDTH, typename Fence>
+    __device__ void store(const Layer<T> &layer, const Plan &plan, const Tile &tile, const Fragments<WIDTH> &totals,
+                          const Softmax &softmax, SharedTile<ROWS, WIDTH> &staging, Fence after_staging) const
+    {
+        if (tile.first_part != NO_PARTS)
+            return store_parts<WIDTH>(plan, tile, totals, softmax);
+
+        constexpr int PIECES = WIDTH / 8;
+        const unsigned lane = threadIdx.x % WARP;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float inverse = __fdividef(1, softmax.sum(half));
+#pragma unroll
+            for (int piece = 0; piece < PIECES; piece++)
+                reinterpret_cast<uint32_t *>(&staging.piece(first_row + half * 8 + lane / 4, piece))[lane % 4] =
+                    pack_pair<T>(totals[piece][half * 2] * inverse, totals[piece][half * 2 + 1] * inverse);
+        }
+        after_staging();
+        __syncwarp();
+
+        const int row_pieces = layer.query_heads * PIECES, rows = tile.rows;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            constexpr int AT_ONCE = WARP / PIECES;
+            const int token = first_token[half] + lane / PIECES;
+            T *row = layer.output(tile.first_row + token, tile.first_head + head[half]);
+            uint4 *to = reinterpret_cast<uint4 *>(row) + lane % PIECES;
+            uint4 pieces[8 / AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < 8; i += AT_ONCE)
+                pieces[i / AT_ONCE] = staging.piece(first_row + half * 8 + i + lane / PIECES, lane % PIECES);
+#pragma unroll
+            for (int i = 0; i < 8; i += AT_ONCE)
+                if (token + i < rows)
+                    to[i * row_pieces] = pieces[i / AT_ONCE];
+        }
+    }
+
+  private:
+    template <int WIDTH>
+    __device__ void store_parts(const Plan &plan, const Tile &tile, const Fragments<WIDTH> &totals,
+                                const Softmax &softmax) const
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const float sum = softmax.sum(half), inverse = __fdividef(1, sum);
+            if (own_token(half) >= tile.rows)
+                continue;
+            const size_t part = tile.first_part + (own_token(half) * plan.query_heads + head[half]) * tile.splits;
+            float2 *columns = reinterpret_cast<float2 *>(plan.part_columns + part * WIDTH) + threadIdx.x % 4;
+#pragma unroll
+            for (int i = 0; i < WIDTH / 8; i++)
+                columns[i * 4] = {totals[i][half * 2] * inverse, totals[i][half * 2 + 1] * inverse};
+            if (threadIdx.x % 4 == 0)
+                plan.part_log_sums[part] = softmax.max[half] + __log2f(sum);
+        }
+    }
+};
