@@ -1,0 +1,205 @@
+/* The attention cases of `sluice bench kernels`. A repeat is a whole OP_ATTENTION, so the norm, rotation and KV write
+ * are in the time, though only attention's own bytes and operations are counted. */
+#include <math.h>
+
+#include "bench/kernels_rig.h"
+#include "common/arena.h"
+#include "common/arithmetic.h"
+#include "common/memory.h"
+
+enum {
+    PAGE_TOKENS = 64,
+};
+
+typedef struct {
+    int32_t query_heads;
+    int32_t kv_heads;
+    int32_t width;
+    bool normed;
+} Heads;
+
+/* Qwen3-0.6B, Llama-3.2-1B and Llama-3.1-8B. */
+static const Heads MODELS[] = {{16, 8, 128, true}, {32, 8, 64, false}, {32, 8, 128, false}};
+
+/* Sequences with `rows` new tokens each, and lengths spread evenly from `shortest` to `longest`. */
+typedef struct {
+    int32_t count;
+    int32_t rows;
+    int32_t shortest;
+    int32_t longest;
+} Sequences;
+
+typedef struct {
+    const char *name;
+    Sequences kinds[2];    /* short ones first */
+    int32_t shared_tokens; /* of all the first kind's lengths */
+    bool times_plan;
+} Workload;
+
+static const Workload WORKLOADS[] = {
+    {.name = "decode 1 x 128", .kinds = {{1, 1, 128, 128}}},
+    {.name = "decode 1 x 640", .kinds = {{1, 1, 640, 640}}},
+    {.name = "decode 1 x 8192", .kinds = {{1, 1, 8192, 8192}}},
+    {.name = "decode 8 x 400", .kinds = {{8, 1, 400, 400}}},
+    {.name = "decode 32 x 400", .kinds = {{32, 1, 400, 400}}},
+    {.name = "decode 256 x 128-256", .kinds = {{256, 1, 128, 256}}},
+    {.name = "decode 256 x 1024", .kinds = {{256, 1, 1024, 1024}}},
+    {.name = "decode 128 x 100-2048", .kinds = {{128, 1, 100, 2048}}},
+    {.name = "shared 256 x 4096 + 64-320", .kinds = {{256, 1, 4160, 4416}}, .shared_tokens = 4096},
+    {.name = "prefill 1 x 8192", .kinds = {{1, 8192, 8192, 8192}}},
+    {.name = "prefill 1 x 1024", .kinds = {{1, 1024, 1024, 1024}}},
+    {.name = "prefill 8 x 1024", .kinds = {{8, 1024, 1024, 1024}}},
+    {.name = "prefill 64 x 128", .kinds = {{64, 128, 128, 128}}},
+    {.name = "prefill 64 after 8192", .kinds = {{1, 64, 8256, 8256}}},
+    {.name = "mixed 128 x 1024 and 1024", .kinds = {{128, 1, 1024, 1024}, {1, 1024, 1024, 1024}}},
+    {.name = "plan 1 x 640", .kinds = {{1, 1, 640, 640}}, .times_plan = true},
+    {.name = "plan 256 x 1024", .kinds = {{256, 1, 1024, 1024}}, .times_plan = true},
+};
+
+/* A workload laid out as one step. */
+typedef struct {
+    BatchCounts counts;
+    BatchLimits limits;
+    SequenceInput *sequences;
+    int32_t *page_table;
+    int32_t pages;
+    double kv_tokens;     /* that must be read */
+    double visible_pairs; /* of a row and a key */
+} Step;
+
+static void add_sequence(Step *step, int32_t rows, int32_t length, int32_t shared_tokens)
+{
+    int32_t slot = step->counts.sequences++;
+    step->sequences[slot] = (SequenceInput){slot, step->counts.rows, rows, length - rows};
+    step->counts.rows += rows;
+    step->counts.short_sequences += rows == 1;
+    int32_t *table = step->page_table + (size_t)slot * step->limits.pages_per_slot;
+    for (int32_t i = 0; i * PAGE_TOKENS < length; i++)
+        table[i] = i * PAGE_TOKENS < shared_tokens ? 1 + i : step->pages++;
+    step->kv_tokens += length - shared_tokens;
+    step->visible_pairs += rows * (length - (rows - 1) / 2.0);
+}
+
+static Step lay_out(const Workload *workload, Arena *arena)
+{
+    const Sequences *kinds = workload->kinds;
+    Step step = {
+        .counts.prefix_groups = workload->shared_tokens > 0,
+        .limits.rows = kinds[0].count * kinds[0].rows + kinds[1].count * kinds[1].rows,
+        .limits.slots = kinds[0].count + kinds[1].count,
+        .limits.page_tokens = PAGE_TOKENS,
+        .limits.pages_per_slot = DIVIDE_UP(MAX(kinds[0].longest, kinds[1].longest), PAGE_TOKENS),
+        .pages = 1 + workload->shared_tokens / PAGE_TOKENS,
+        .kv_tokens = workload->shared_tokens,
+    };
+    step.sequences = ARENA_ARRAY(arena, SequenceInput, step.limits.slots);
+    step.page_table = ARENA_ARRAY(arena, int32_t, (size_t)step.limits.slots * step.limits.pages_per_slot);
+    for (const Sequences *kind = kinds; kind < kinds + COUNT_OF(workload->kinds); kind++)
+        for (int32_t i = 0; i < kind->count; i++)
+            add_sequence(&step, kind->rows, kind->shortest + (kind->longest - kind->shortest) * i / kind->count,
+                         kind == kinds ? workload->shared_tokens : 0);
+    return step;
+}
+
+static const StepInput *store_input(KernelRig *rig, const Step *step, const Workload *workload, Arena *arena)
+{
+    const BatchCounts *counts = &step->counts;
+    size_t bytes = sizeof(StepInput) + counts->sequences * sizeof(SequenceInput) + sizeof(PrefixGroup) +
+                   counts->rows * sizeof(int32_t);
+    StepInput *input = arena_allocate(arena, 1, bytes);
+    input->counts = *counts;
+    SequenceInput *sequences = (SequenceInput *)(input + 1);
+    for (int32_t i = 0; i < counts->sequences; i++)
+        sequences[i] = step->sequences[i];
+    if (counts->prefix_groups)
+        *(PrefixGroup *)(sequences + counts->sequences) =
+            (PrefixGroup){0, workload->kinds[0].count, workload->shared_tokens / PAGE_TOKENS};
+    return kernel_rig_memory(rig, input, bytes);
+}
+
+static Batch store_batch(KernelRig *rig, const Step *step, const StepInput *input)
+{
+    size_t slot_bytes = step->limits.slots * sizeof(int32_t), row_bytes = step->limits.rows * sizeof(int32_t);
+    return (Batch){
+        .limits = step->limits,
+        .input = input,
+        .page_table = kernel_rig_memory(rig, step->page_table, slot_bytes * step->limits.pages_per_slot),
+        .slot_length = kernel_rig_memory(rig, NULL, slot_bytes),
+        .slot_token = kernel_rig_memory(rig, NULL, slot_bytes),
+        .kv_tokens = kernel_rig_memory(rig, NULL, sizeof(int32_t) * step->pages * PAGE_TOKENS),
+        .counts = kernel_rig_memory(rig, NULL, sizeof(BatchCounts)),
+        .sequences = kernel_rig_memory(rig, NULL, step->limits.slots * sizeof(Sequence)),
+        .prefix_groups = kernel_rig_memory(rig, NULL, PREFIX_GROUPS_MAX * sizeof(PrefixGroup)),
+        .row_token = kernel_rig_memory(rig, NULL, row_bytes),
+        .row_position = kernel_rig_memory(rig, NULL, row_bytes),
+        .row_kv_index = kernel_rig_memory(rig, NULL, row_bytes),
+    };
+}
+
+/* All but the KV pool, which each repeat has to itself. */
+static AttentionOp describe_op(KernelRig *rig, const Heads *heads, DType dtype, int32_t rows)
+{
+    DType activation = kernel_rig_activation_dtype(rig);
+    return (AttentionOp){
+        .spec = {heads->query_heads, heads->kv_heads, heads->width, 1 / sqrtf((float)heads->width), dtype},
+        .qkv = kernel_rig_tensor(rig, activation, rows, (heads->query_heads + 2 * heads->kv_heads) * heads->width, 2),
+        .query_norm = heads->normed ? kernel_rig_tensor(rig, dtype, 1, heads->width, 2) : NULL,
+        .key_norm = heads->normed ? kernel_rig_tensor(rig, dtype, 1, heads->width, 2) : NULL,
+        .norm_epsilon = 1e-6F,
+        .rope_angles = kernel_rig_tensor(rig, DTYPE_F32, rows, heads->width, 0),
+        .out = kernel_rig_tensor(rig, activation, rows, heads->query_heads * heads->width, 0),
+    };
+}
+
+static void measure(KernelRig *rig, const Heads *heads, const Workload *workload, DType dtype, Arena *arena)
+{
+    Step step = lay_out(workload, arena);
+    Batch batch = store_batch(rig, &step, store_input(rig, &step, workload, arena));
+    AttentionOp attention = describe_op(rig, heads, dtype, step.counts.rows);
+    const Tensor *frequencies = kernel_rig_tensor(rig, DTYPE_F32, 1, heads->width / 2, 1);
+    const Op plan = {OP_PLAN_ATTENTION, "plan", .plan_attention = attention.spec};
+    const Op setup[] = {
+        {.kind = OP_BEGIN_STEP, .label = "begin"},
+        plan,
+        {OP_ROPE_ANGLES, "angles", .rope_angles = {frequencies, 1, attention.rope_angles}},
+    };
+
+    int32_t token_values = 2 * heads->kv_heads * heads->width;
+    KernelWork work = {0};
+    if (!workload->times_plan)
+        work = (KernelWork){step.kv_tokens * token_values * (double)dtype_bytes(dtype),
+                            step.visible_pairs * 4 * heads->query_heads * heads->width};
+    int32_t repeats = kernel_rig_repeats(work.bytes + (double)tensor_bytes(attention.qkv));
+    Op *timed = ARENA_ARRAY(arena, Op, repeats);
+    for (int32_t i = 0; i < repeats; i++) {
+        if (!workload->times_plan)
+            attention.kv = kernel_rig_tensor(rig, dtype, step.pages, PAGE_TOKENS * token_values, 2);
+        timed[i] = workload->times_plan ? plan : (Op){OP_ATTENTION, "attention", .attention = attention};
+    }
+
+    const BatchCounts *counts = &step.counts;
+    Shape shape = {counts->rows, counts->short_sequences > 0, counts->sequences > counts->short_sequences,
+                   counts->prefix_groups > 0};
+    kernel_rig_measure(rig, (OpList){setup, COUNT_OF(setup)}, (OpList){timed, repeats}, repeats,
+                       &(Launch){.batch = &batch, .shape = shape}, work);
+}
+
+static bool run_case(const KernelSettings *settings, const Heads *heads, const Workload *workload, Error *error)
+{
+    Arena arena = {0};
+    KernelRig *rig = kernel_rig_open(settings, arena_format(&arena, "attention %d/%dx%d %s", heads->query_heads,
+                                                            heads->kv_heads, heads->width, workload->name));
+    if (rig)
+        measure(rig, heads, workload, settings->backend.dtype, &arena);
+    arena_release(&arena);
+    return !rig || kernel_rig_close(rig, error);
+}
+
+bool bench_attention_kernels(const KernelSettings *settings, Error *error)
+{
+    for (size_t model = 0; model < COUNT_OF(MODELS); model++)
+        for (size_t workload = 0; workload < COUNT_OF(WORKLOADS); workload++)
+            if (!run_case(settings, &MODELS[model], &WORKLOADS[workload], error))
+                return false;
+    return true;
+}
