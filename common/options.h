@@ -1,7 +1,8 @@
 /* The flags of `sluice serve`. One table (options/table.c) feeds the parser, --config files, --help, /server_info and
  * the manual. They are parsed once and passed as const.
  *
- * A string that was not given is NULL. A number whose default depends on the device or the model is 0. */
+ * A string with no default is NULL until it is given. A number whose default depends on the device or the model is 0.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -18,8 +19,9 @@ typedef struct {
     const char *served_model_name; /* defaults to model_path */
     const char *revision;
     const char *download_dir;
-    const char *load_format; /* auto, safetensors, dummy */
-    const char *dtype;       /* auto, half, float16, bfloat16, float, float32 */
+    const char *load_format;    /* auto, safetensors, dummy */
+    const char *dtype;          /* auto, half, float16, bfloat16, float, float32 */
+    const char *kv_cache_dtype; /* auto; or bf16 or bfloat16, which a model of another type must refuse */
     const char *json_model_override_args;
     const char *weight_version;
     int32_t context_length;
@@ -91,13 +93,17 @@ typedef struct {
     int32_t decode_log_interval;
     bool enable_metrics;
 
+    /* Command */
+    const char *config;
+    bool wants_help; /* nothing else was checked */
+
     /* Not flags */
-    bool wants_help;
     const char **notices; /* for the launcher to log, once: flags that were accepted and have no effect */
     size_t notice_count;
     Arena arena;
 } Options;
 
+/* Allocates nothing. */
 void options_set_defaults(Options *options);
 
 /* Sets the defaults, then reads `arguments` (what follows the command's name) and any --config file.

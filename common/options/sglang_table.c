@@ -1,0 +1,244 @@
+/* SGLang's flags that Sluice does not act on. One that would change results, security or topology is refused. */
+#include "common/options/flags.h"
+
+// clang-format off
+#define SWITCH(flag_names) {.names = (flag_names), .type = FLAG_SWITCH}
+#define VALUE(flag_names) {.names = (flag_names), .type = FLAG_STRING}
+#define LIST(flag_names) {.names = (flag_names), .type = FLAG_LIST}
+#define UNLESS(flag_names, neutral) {.names = (flag_names), .type = FLAG_STRING, .choices = (neutral)}
+// clang-format on
+
+static const Flag needless_flags[] = {
+    SWITCH("trust-remote-code trust-remote"),
+    SWITCH("enable-mixed-chunk"),
+    SWITCH("sleep-on-idle"),
+    SWITCH("enable-metrics-for-all-schedulers"),
+    {0},
+};
+
+static const Flag kernel_flags[] = {
+    SWITCH("enable-torch-compile"),
+    VALUE("torch-compile-max-bs"),
+    SWITCH("disable-flashinfer-autotune"),
+    SWITCH("flashinfer-mla-disable-ragged"),
+    SWITCH("disable-shared-experts-fusion"),
+    SWITCH("enable-fused-qk-norm-rope"),
+    SWITCH("triton-attention-reduce-in-fp32"),
+    VALUE("triton-attention-num-kv-splits"),
+    VALUE("prefill-attention-backend"),
+    VALUE("decode-attention-backend"),
+    VALUE("mm-attention-backend"),
+    VALUE("dsa-prefill-backend nsa-prefill-backend"),
+    VALUE("dsa-decode-backend nsa-decode-backend"),
+    VALUE("sampling-backend"),
+    VALUE("moe-runner-backend"),
+    VALUE("fp8-gemm-backend"),
+    VALUE("fp4-gemm-backend"),
+    VALUE("bf16-gemm-backend"),
+    SWITCH("enable-nan-detection"),
+    {0},
+};
+
+static const Flag graph_flags[] = {
+    LIST("cuda-graph-bs cuda-graph-bs-decode"),
+    LIST("cuda-graph-bs-prefill"),
+    VALUE("cuda-graph-max-bs-prefill"),
+    VALUE("cuda-graph-backend-decode"),
+    VALUE("cuda-graph-backend-prefill"),
+    VALUE("cuda-graph-config"),
+    SWITCH("disable-prefill-cuda-graph"),
+    SWITCH("disable-cuda-graph-padding"),
+    SWITCH("enable-cudagraph-gc"),
+    SWITCH("enable-piecewise-cuda-graph"),
+    SWITCH("disable-piecewise-cuda-graph"),
+    VALUE("piecewise-cuda-graph-max-tokens"),
+    {0},
+};
+
+static const Flag communication_flags[] = {
+    SWITCH("enable-p2p-check"),
+    SWITCH("disable-custom-all-reduce"),
+    SWITCH("enable-nccl-nvls"),
+    SWITCH("enable-symm-mem"),
+    SWITCH("enable-torch-symm-mem"),
+    SWITCH("enable-mscclpp"),
+    SWITCH("enable-flashinfer-allreduce-fusion"),
+    VALUE("nccl-port"),
+    LIST("numa-node"),
+    SWITCH("enable-two-batch-overlap"),
+    SWITCH("enable-single-batch-overlap"),
+    VALUE("tbo-token-distribution-threshold"),
+    {0},
+};
+
+static const Flag scheduler_flags[] = {
+    VALUE("schedule-conservativeness"),     VALUE("prefill-max-requests"),
+    VALUE("radix-eviction-policy"),         VALUE("priority-scheduling-preemption-threshold"),
+    SWITCH("disable-chunked-prefix-cache"), VALUE("num-continuous-decode-steps"),
+    VALUE("scheduler-recv-interval"),       SWITCH("prefill-round-robin-balance"),
+    VALUE("load-watch-interval"),           {0},
+};
+
+static const Flag loading_flags[] = {
+    VALUE("tokenizer-mode"),
+    VALUE("tokenizer-worker-num"),
+    VALUE("detokenizer-worker-num"),
+    SWITCH("enable-tokenizer-batch-encode"),
+    SWITCH("enable-dynamic-batch-tokenizer"),
+    SWITCH("disable-outlines-disk-cache"),
+    SWITCH("weight-loader-disable-mmap"),
+    VALUE("model-loader-extra-config"),
+    VALUE("model-impl"),
+    VALUE("file-storage-path"),
+    {0},
+};
+
+static const Flag report_flags[] = {
+    VALUE("log-level-http"),
+    SWITCH("show-time-cost"),
+    SWITCH("collect-tokens-histogram"),
+    LIST("bucket-time-to-first-token"),
+    LIST("bucket-inter-token-latency"),
+    LIST("bucket-e2e-request-latency"),
+    {0},
+};
+
+static const Flag dependent_flags[] = {
+    VALUE("speculative-num-steps"),
+    VALUE("speculative-eagle-topk"),
+    VALUE("speculative-num-draft-tokens"),
+    VALUE("speculative-accept-threshold-single"),
+    VALUE("speculative-accept-threshold-acc"),
+    VALUE("speculative-token-map"),
+    VALUE("speculative-attention-mode"),
+    VALUE("speculative-draft-load-format"),
+    VALUE("speculative-draft-attention-backend"),
+    VALUE("speculative-ngram-min-match-window-size"),
+    VALUE("speculative-ngram-max-match-window-size"),
+    VALUE("speculative-ngram-min-bfs-breadth"),
+    VALUE("speculative-ngram-max-bfs-breadth"),
+    VALUE("speculative-ngram-match-type"),
+    VALUE("speculative-ngram-branch-length"),
+    VALUE("speculative-ngram-capacity"),
+    SWITCH("enable-beta-spec"),
+    VALUE("max-loras-per-batch"),
+    VALUE("max-loaded-loras"),
+    VALUE("max-lora-rank"),
+    LIST("lora-target-modules"),
+    VALUE("lora-eviction-policy"),
+    VALUE("lora-backend"),
+    VALUE("max-lora-chunk-size"),
+    VALUE("disaggregation-bootstrap-port"),
+    VALUE("disaggregation-transfer-backend"),
+    VALUE("disaggregation-ib-device"),
+    SWITCH("disaggregation-decode-enable-radix-cache"),
+    VALUE("disaggregation-decode-tp"),
+    VALUE("disaggregation-decode-dp"),
+    VALUE("disaggregation-prefill-pp"),
+    VALUE("num-reserved-decode-tokens"),
+    VALUE("deepep-mode"),
+    VALUE("deepep-config"),
+    VALUE("hicache-ratio"),
+    VALUE("hicache-size"),
+    VALUE("hicache-write-policy"),
+    {0},
+};
+
+static const Flag quantization_flags[] = {
+    VALUE("quantization"),
+    VALUE("quantization-param-path"),
+    VALUE("torchao-config"),
+    {0},
+};
+
+static const Flag speculation_flags[] = {
+    UNLESS("speculative-algorithm speculative-algo", "none"),
+    VALUE("speculative-draft-model-path speculative-draft-model"),
+    {0},
+};
+
+static const Flag lora_flags[] = {
+    SWITCH("enable-lora"),
+    LIST("lora-paths"),
+    {0},
+};
+
+static const Flag disaggregation_flags[] = {
+    UNLESS("disaggregation-mode", "null"),
+    {0},
+};
+
+static const Flag dp_attention_flags[] = {
+    SWITCH("enable-dp-attention"),
+    SWITCH("enable-dp-lm-head"),
+    VALUE("moe-dense-tp-size"),
+    {0},
+};
+
+static const Flag expert_flags[] = {
+    UNLESS("ep-size expert-parallel-size ep", "1"),
+    UNLESS("moe-a2a-backend", "none"),
+    UNLESS("ep-num-redundant-experts", "0"),
+    SWITCH("enable-eplb"),
+    SWITCH("enable-ep-moe"),
+    SWITCH("enable-deepep-moe"),
+    SWITCH("enable-return-routed-experts"),
+    {0},
+};
+
+static const Flag pipeline_flags[] = {
+    UNLESS("pp-size pipeline-parallel-size pp", "1"),
+    {0},
+};
+
+static const Flag tls_flags[] = {
+    VALUE("ssl-keyfile"), VALUE("ssl-certfile"), VALUE("ssl-ca-certs"), VALUE("ssl-keyfile-password"), {0},
+};
+
+static const Flag protocol_flags[] = {
+    SWITCH("grpc-mode"),
+    VALUE("kv-events-config"),
+    {0},
+};
+
+static const Flag model_kind_flags[] = {
+    SWITCH("is-embedding"),
+    SWITCH("enable-multimodal"),
+    {0},
+};
+
+static const Flag offload_flags[] = {
+    UNLESS("cpu-offload-gb", "0"),       SWITCH("enable-memory-saver"),    SWITCH("enable-weights-cpu-backup"),
+    SWITCH("enable-hierarchical-cache"), VALUE("hicache-storage-backend"), {0},
+};
+
+static const Flag logit_flags[] = {
+    SWITCH("enable-custom-logit-processor"),
+    SWITCH("enable-fp32-lm-head"),
+    VALUE("constrained-json-whitespace-pattern"),
+    {0},
+};
+
+const FlagGroup sglang_flag_groups[] = {
+    {"Always so, or not needed", FLAG_SILENT, needless_flags},
+    {"Kernels", FLAG_IGNORED, kernel_flags},
+    {"CUDA graphs", FLAG_IGNORED, graph_flags},
+    {"Communication", FLAG_IGNORED, communication_flags},
+    {"Scheduler", FLAG_IGNORED, scheduler_flags},
+    {"Tokenizer and loading", FLAG_IGNORED, loading_flags},
+    {"Logs and metrics", FLAG_IGNORED, report_flags},
+    {"Tuning of features that are off", FLAG_IGNORED, dependent_flags},
+    {"quantization", FLAG_REFUSED, quantization_flags},
+    {"speculative decoding", FLAG_REFUSED, speculation_flags},
+    {"LoRA adapters", FLAG_REFUSED, lora_flags},
+    {"prefill and decode disaggregation", FLAG_REFUSED, disaggregation_flags},
+    {"DP attention", FLAG_REFUSED, dp_attention_flags},
+    {"expert parallelism", FLAG_REFUSED, expert_flags},
+    {"pipeline parallelism", FLAG_REFUSED, pipeline_flags},
+    {"TLS", FLAG_REFUSED, tls_flags},
+    {"gRPC or KV events", FLAG_REFUSED, protocol_flags},
+    {"embedding or multimodal models", FLAG_REFUSED, model_kind_flags},
+    {"moving weights or KV off the device", FLAG_REFUSED, offload_flags},
+    {"custom handling of logits", FLAG_REFUSED, logit_flags},
+    {0},
+};

@@ -1,0 +1,172 @@
+/* The flags that Sluice acts on. A short form that scripts rely on is an alias, so that no new flag can make it
+ * ambiguous. */
+#include "common/limits.h"
+#include "common/options/flags.h"
+
+#define FIELD(flag_type, field, flag_names) \
+    .names = (flag_names), .type = (flag_type), .offset = offsetof(Options, field)
+#define SWITCH(field, flag_names) FIELD(FLAG_SWITCH, field, flag_names)
+#define STRING(field, flag_names) FIELD(FLAG_STRING, field, flag_names)
+#define OBJECT(field, flag_names) FIELD(FLAG_JSON, field, flag_names)
+#define NUMBER(flag_type, field, flag_names, low, high) \
+    FIELD(flag_type, field, flag_names), .lowest = (low), .highest = (high)
+#define INTEGER(field, flag_names, low, high) NUMBER(FLAG_INT32, field, flag_names, low, high)
+#define COUNT(field, flag_names) INTEGER(field, flag_names, 1, INT32_MAX)
+#define SECONDS(field, flag_names) NUMBER(FLAG_REAL, field, flag_names, 0.001, 1e9)
+
+static const Flag model_flags[] = {
+    {STRING(model_path, "model-path model"), .initial = "HuggingFaceTB/SmolLM2-135M-Instruct",
+     .help = "A model folder or a Hugging Face repository. It may also be given without the flag."},
+    {STRING(tokenizer_path, "tokenizer-path"), .help = "The tokenizer's folder or repository, if not the model's."},
+    {STRING(served_model_name, "served-model-name"), .help = "The model's name in the API, if not its path."},
+    {STRING(revision, "revision"), .shared = true, .help = "The repository's branch, tag or commit."},
+    {STRING(download_dir, "download-dir"), .help = "Where downloads go, if not to the Hugging Face cache."},
+    {STRING(load_format, "load-format"), .initial = "auto", .choices = "auto safetensors dummy", .shared = true,
+     .help = "Where the weights come from. dummy makes random ones and reads no weight files."},
+    {STRING(dtype, "dtype"), .initial = "auto", .choices = "auto half float16 bfloat16 float float32", .shared = true,
+     .help = "The type of the weights and the activations."},
+    {STRING(kv_cache_dtype, "kv-cache-dtype"), .initial = "auto", .choices = "auto bf16 bfloat16", .shared = true,
+     .help = "The KV cache always has the model's type. Naming another stops start-up."},
+    {OBJECT(json_model_override_args, "json-model-override-args"), .shared = true,
+     .help = "Members to lay over those of config.json."},
+    {STRING(weight_version, "weight-version"), .initial = "default", .help = "A label that replies report."},
+    {COUNT(context_length, "context-length"), .shared = true,
+     .help = "The most tokens in a prompt and its reply together, if not the model's own limit."},
+    {SWITCH(skip_tokenizer_init, "skip-tokenizer-init"), .help = "Load no tokenizer: token ids in, token ids out."},
+    {0},
+};
+
+static const Flag http_flags[] = {
+    {STRING(host, "host"), .initial = "127.0.0.1", .help = "The address to listen on."},
+    {INTEGER(port, "port", 0, 65535), .initial = "30000", .help = "The port to listen on."},
+    {STRING(api_key, "api-key"), .secret = true, .help = "The bearer token that requests must carry."},
+    {STRING(admin_api_key, "admin-api-key"), .secret = true, .help = "The bearer token for administrative routes."},
+    {STRING(sampling_defaults, "sampling-defaults"), .initial = "model", .choices = "model openai",
+     .help = "Whether chat's sampling defaults come from generation_config.json or are OpenAI's."},
+    {OBJECT(preferred_sampling_params, "preferred-sampling-params"),
+     .help = "Sampling parameters for the requests that leave them out."},
+    {COUNT(stream_interval, "stream-interval"), .initial = "1", .help = "Tokens between the events of a stream."},
+    {SWITCH(incremental_streaming_output, "incremental-streaming-output stream-output"),
+     .help = "Each event of /generate carries only what is new."},
+    {SWITCH(stream_response_default_include_usage, "stream-response-default-include-usage"),
+     .help = "Streams end with their usage without being asked."},
+    {SWITCH(enable_cache_report, "enable-cache-report"), .help = "Usage reports the prompt tokens that were cached."},
+    {SWITCH(allow_auto_truncate, "allow-auto-truncate"), .help = "Cut a prompt that is too long; do not refuse it."},
+    {SWITCH(enable_return_hidden_states, "enable-return-hidden-states"), .shared = true,
+     .help = "Let requests ask for hidden states."},
+    {SWITCH(skip_server_warmup, "skip-server-warmup"), .help = "Report ready without running a first request."},
+    {0},
+};
+
+static const Flag chat_flags[] = {
+    {STRING(chat_template, "chat-template"), .help = "A file to use in place of the model's chat template."},
+    {STRING(hf_chat_template_name, "hf-chat-template-name"), .help = "Which of the model's named templates to use."},
+    {OBJECT(default_chat_template_kwargs, "default-chat-template-kwargs"),
+     .help = "Template variables, which a request's chat_template_kwargs override."},
+    {STRING(tool_call_parser, "tool-call-parser"), .initial = "auto",
+     .choices = "auto none qwen qwen25 hermes qwen3_coder llama3 mistral deepseekv3 deepseekv31 pythonic",
+     .help = "How the model writes tool calls. auto tells from the chat template."},
+    {STRING(reasoning_parser, "reasoning-parser"), .initial = "auto",
+     .choices = "auto none qwen3 qwen3-thinking deepseek-r1 deepseek-v3 glm45 kimi kimi_k2 minimax mistral step3",
+     .help = "How the model marks its reasoning. auto tells from the chat template."},
+    {STRING(grammar_backend, "grammar-backend"), .initial = "xgrammar", .choices = "xgrammar none",
+     .hints = "outlines llguidance", .shared = true, .help = "none refuses requests for structured output."},
+    {SWITCH(constrained_json_disable_any_whitespace, "constrained-json-disable-any-whitespace"), .shared = true,
+     .help = "JSON made under a schema has no optional white space."},
+    {0},
+};
+
+static const Flag scheduling_flags[] = {
+    {NUMBER(FLAG_REAL, mem_fraction_static, "mem-fraction-static mem-frac", 0.001, 1), .shared = true,
+     .help = "The share of the device's memory for the weights and the KV pool."},
+    {COUNT(max_running_requests, "max-running-requests"), .shared = true,
+     .help = "The most requests that run at once."},
+    {COUNT(max_queued_requests, "max-queued-requests"),
+     .help = "The most requests that wait; more are answered with 503. Without it there is no limit."},
+    {COUNT(max_total_tokens, "max-total-tokens"), .shared = true, .help = "The most tokens in the KV pool."},
+    {INTEGER(chunked_prefill_size, "chunked-prefill-size", -1, INT32_MAX), .shared = true,
+     .help = "The most tokens in one step. -1 means --max-prefill-tokens."},
+    {COUNT(max_prefill_tokens, "max-prefill-tokens"), .initial = "16384", .shared = true,
+     .help = "The most tokens in one step under --chunked-prefill-size -1."},
+    {INTEGER(page_size, "page-size", 1, 4096), .shared = true, .help = "Tokens in a page of the KV pool."},
+    {STRING(schedule_policy, "schedule-policy"), .initial = "fcfs", .choices = "fcfs lpm",
+     .hints = "dfs-weight lof random routing-key", .shared = true,
+     .help = "Which waiting request runs next: the oldest, or the one with the longest cached prefix."},
+    {SWITCH(enable_priority_scheduling, "enable-priority-scheduling"), .shared = true,
+     .help = "Requests with a higher priority run first."},
+    {SWITCH(schedule_low_priority_values_first, "schedule-low-priority-values-first"), .shared = true,
+     .help = "With priority scheduling, lower values run first."},
+    {SWITCH(disable_radix_cache, "disable-radix-cache disable-radix"), .shared = true,
+     .help = "Do not reuse the KV of prefixes."},
+    {SWITCH(disable_overlap_schedule, "disable-overlap-schedule"), .shared = true,
+     .help = "Keep one step in flight, not two."},
+    {0},
+};
+
+static const Flag device_flags[] = {
+    {STRING(device, "device"), .initial = "auto", .choices = "auto cuda cpu", .shared = true,
+     .help = "Where the model runs. auto takes a GPU if there is one."},
+    {STRING(attention_backend, "attention-backend"), .shared = true,
+     .hints = "fa3 fa4 flashinfer triton torch_native flex_attention flashmla cutlass_mla cutedsl_mla tokenspeed_mla "
+              "trtllm_mla trtllm_mha dsa nsa dsv4 compressed dual_chunk_flash_attn hpc_ops aiter wave ascend intel_amx "
+              "intel_xpu",
+     .help = "The attention kernels, if not the fastest that can serve the model."},
+    {INTEGER(cpu_threads, "cpu-threads", 1, 1024), .help = "Threads for each rank on the CPU."},
+    {COUNT(cuda_graph_max_bs, "cuda-graph-max-bs cuda-graph-max-bs-decode"), .shared = true,
+     .help = "The largest batch that runs as a CUDA graph."},
+    {SWITCH(disable_cuda_graph, "disable-cuda-graph disable-decode-cuda-graph"), .shared = true,
+     .help = "Launch kernels one by one."},
+    {SWITCH(enable_deterministic_inference, "enable-deterministic-inference"), .shared = true,
+     .help = "Make a request's results independent of the batch that it runs in."},
+    {NUMBER(FLAG_INT64, random_seed, "random-seed", -1, (double)INT64_MAX), .initial = "-1", .shared = true,
+     .help = "The seed for requests that bring none. -1 draws one at start."},
+    {0},
+};
+
+static const Flag parallelism_flags[] = {
+    {INTEGER(tp_size, "tp-size tensor-parallel-size tp", 1, RANKS_MAX), .initial = "1", .shared = true,
+     .help = "Ranks in one replica, counted over all nodes."},
+    {INTEGER(dp_size, "dp-size data-parallel-size dp", 1, 1024), .initial = "1", .shared = true,
+     .help = "Replicas behind the one port."},
+    {STRING(load_balance_method, "load-balance-method"), .initial = "auto",
+     .choices = "auto round_robin total_requests total_tokens", .hints = "follow_bootstrap_room",
+     .help = "How a request's replica is chosen. auto weighs cached prefixes, then load."},
+    {INTEGER(base_gpu_id, "base-gpu-id", 0, 1023), .initial = "0", .help = "The first GPU to use on this node."},
+    {INTEGER(gpu_id_step, "gpu-id-step", 1, 1023), .initial = "1", .help = "The distance between the GPUs used."},
+    {INTEGER(nnodes, "nnodes", 1, 4096), .initial = "1", .shared = true, .help = "Nodes in the deployment."},
+    {INTEGER(node_rank, "node-rank", 0, 4095), .initial = "0", .help = "This node's index. Node 0 serves the API."},
+    {STRING(dist_init_addr, "dist-init-addr nccl-init-addr"), .help = "HOST:PORT of node 0, where the nodes meet."},
+    {SECONDS(dist_timeout, "dist-timeout"), .initial = "600", .help = "Seconds to wait for the other nodes."},
+    {SECONDS(watchdog_timeout, "watchdog-timeout"), .initial = "300",
+     .help = "Seconds that one step may take before the server gives up."},
+    {0},
+};
+
+static const Flag log_flags[] = {
+    {STRING(log_level, "log-level"), .initial = "info", .choices = "debug info warning warn error critical",
+     .help = "The least severe lines to log."},
+    {SWITCH(log_requests, "log-requests"), .help = "Log each request."},
+    {INTEGER(log_requests_level, "log-requests-level", 0, 3), .initial = "2",
+     .help = "How much of a request is logged, from none of its text (0) to all of it (3)."},
+    {COUNT(decode_log_interval, "decode-log-interval"), .initial = "40", .help = "Steps between throughput lines."},
+    {SWITCH(enable_metrics, "enable-metrics"), .help = "Serve Prometheus metrics at /metrics."},
+    {0},
+};
+
+static const Flag command_flags[] = {
+    {STRING(config, "config"), .help = "A YAML file of flags. The command line overrides it."},
+    {SWITCH(wants_help, "help"), .help = "List the flags and exit."},
+    {0},
+};
+
+const FlagGroup stored_flag_groups[] = {
+    {"Model", FLAG_STORED, model_flags},
+    {"HTTP", FLAG_STORED, http_flags},
+    {"Chat and structured output", FLAG_STORED, chat_flags},
+    {"Memory and scheduling", FLAG_STORED, scheduling_flags},
+    {"Device", FLAG_STORED, device_flags},
+    {"Parallelism", FLAG_STORED, parallelism_flags},
+    {"Logs and metrics", FLAG_STORED, log_flags},
+    {"Command", FLAG_STORED, command_flags},
+    {0},
+};
