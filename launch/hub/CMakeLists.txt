@@ -1,0 +1,1 @@
+sluice_library(sluice_hub USES sluice_common PkgConfig::curl PkgConfig::crypto)
