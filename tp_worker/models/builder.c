@@ -1,0 +1,258 @@
+#include "tp_worker/models/builder.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "common/arithmetic.h"
+
+enum {
+    WIDTH_MULTIPLE = 8,
+};
+
+void builder_enter(Builder *b, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(b->scope, sizeof b->scope, format, arguments);
+    va_end(arguments);
+    CHECK(length < (int)sizeof b->scope);
+}
+
+void builder_leave(Builder *b)
+{
+    b->scope[0] = '\0';
+}
+
+static const char *scoped(Builder *b, const char *name, const char *suffix)
+{
+    return arena_format(&b->model->manifest.arena, "%s%s%s", b->scope, name, suffix);
+}
+
+static bool is_split(const Builder *b)
+{
+    return b->placement.rank_count > 1;
+}
+
+static Share share_all(int32_t width)
+{
+    return (Share){width, {0, width}, width};
+}
+
+Share share_width(const Builder *b, int32_t width)
+{
+    int32_t padded = ROUND_UP(DIVIDE_UP(width, b->placement.rank_count), WIDTH_MULTIPLE);
+    int32_t first = b->placement.rank * padded;
+    return (Share){width, {first, MAX(MIN(padded, width - first), 0)}, padded};
+}
+
+Share share_heads(const Builder *b, int32_t heads, int32_t head_width)
+{
+    int32_t first = b->placement.rank * heads / b->placement.rank_count;
+    int32_t width = MAX(heads / b->placement.rank_count, 1) * head_width;
+    return (Share){heads * head_width, {first * head_width, width}, width};
+}
+
+static const Tensor *add_weight(Builder *b, int32_t rows, int32_t columns)
+{
+    Tensor *tensor = program_tensor(b->model->program, b->dtype, rows, columns);
+    array_push(&b->model->manifest.weights, (Weight){.tensor = tensor});
+    return tensor;
+}
+
+static WeightSlice *add_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target,
+                              int32_t target_row)
+{
+    Manifest *manifest = &b->model->manifest;
+    array_push(&manifest->slices, (WeightSlice){.name = name,
+                                                .stored_rows = rows.whole,
+                                                .stored_columns = columns.whole,
+                                                .rows = rows.span,
+                                                .columns = columns.span,
+                                                .target = target,
+                                                .target_row = target_row,
+                                                .target_columns = columns.padded});
+    return &manifest->slices.items[manifest->slices.count - 1];
+}
+
+static void add_vector_slice(Builder *b, const char *name, Share values, const Tensor *target, int32_t offset)
+{
+    add_slice(b, name, values, share_all(1), target, offset)->is_vector = true;
+}
+
+Norm declare_norm(Builder *b, const char *name, int32_t width, float epsilon)
+{
+    Norm norm = {add_weight(b, 1, width), epsilon};
+    add_vector_slice(b, scoped(b, name, ".weight"), share_all(width), norm.weight, 0);
+    return norm;
+}
+
+static Linear add_linear(Builder *b, const char *label, int32_t outputs, int32_t inputs, bool has_bias)
+{
+    Linear linear = {.label = scoped(b, label, ""), .weight = add_weight(b, outputs, inputs)};
+    if (has_bias)
+        linear.bias = add_weight(b, 1, outputs);
+    return linear;
+}
+
+Linear declare_stacked(Builder *b, const char *label, const Projection *projections, size_t count, int32_t inputs,
+                       bool has_bias)
+{
+    int32_t outputs = 0;
+    for (size_t i = 0; i < count; i++)
+        outputs += projections[i].outputs.padded;
+    Linear linear = add_linear(b, label, outputs, inputs, has_bias);
+
+    int32_t row = 0;
+    for (const Projection *part = projections; part < projections + count; part++) {
+        add_slice(b, scoped(b, part->name, ".weight"), part->outputs, share_all(inputs), linear.weight, row);
+        if (has_bias)
+            add_vector_slice(b, scoped(b, part->name, ".bias"), part->outputs, linear.bias, row);
+        row += part->outputs.padded;
+    }
+    return linear;
+}
+
+Linear declare_partial(Builder *b, const char *name, int32_t outputs, Share inputs, bool has_bias)
+{
+    Linear linear = add_linear(b, name, outputs, inputs.padded, has_bias);
+    add_slice(b, scoped(b, name, ".weight"), share_all(outputs), inputs, linear.weight, 0);
+    if (has_bias) {
+        /* The sum over the ranks must hold the bias once. */
+        Share values = {outputs, {0, b->placement.rank == 0 ? outputs : 0}, outputs};
+        add_vector_slice(b, scoped(b, name, ".bias"), values, linear.bias, 0);
+    }
+    return linear;
+}
+
+Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_name, int32_t size, int32_t width)
+{
+    Share tokens = share_width(b, size);
+    Vocabulary vocabulary = {add_weight(b, tokens.padded, width), tokens};
+    WeightSlice *slice = add_slice(b, scoped(b, name, ".weight"), tokens, share_all(width), vocabulary.table, 0);
+    slice->tied_name = tied_name ? scoped(b, tied_name, ".weight") : NULL;
+    return vocabulary;
+}
+
+static void add(Builder *b, Op op)
+{
+    program_add(b->model->program, op);
+}
+
+static const Tensor *activation(Builder *b, int32_t width)
+{
+    return program_activation(b->model->program, b->placement.activation_dtype, width);
+}
+
+static const Tensor *wide_activation(Builder *b, int32_t width)
+{
+    return program_activation(b->model->program, DTYPE_F32, width);
+}
+
+static const Tensor *add_constant(Builder *b, const float *values, int32_t count)
+{
+    Manifest *manifest = &b->model->manifest;
+    Tensor *tensor = program_tensor(b->model->program, DTYPE_F32, 1, count);
+    array_push(&manifest->weights, (Weight){tensor, arena_copy(&manifest->arena, values, tensor_bytes(tensor))});
+    return tensor;
+}
+
+const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude)
+{
+    RopeAnglesOp angles = {add_constant(b, frequencies, spec.head_width / 2), amplitude,
+                           wide_activation(b, spec.head_width)};
+    add(b, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
+    add(b, (Op){OP_ROPE_ANGLES, "rope_angles", .rope_angles = angles});
+    add(b, (Op){OP_PLAN_ATTENTION, "plan_attention", .plan_attention = spec});
+    return angles.out;
+}
+
+static ResidualUpdate advance(Builder *b, Stream *stream, Norm norm)
+{
+    stream->normed = (Normed){0};
+    if (norm.weight)
+        stream->normed =
+            (Normed){activation(b, stream->residual->columns), wide_activation(b, NORM_PARTS), norm.epsilon};
+    return (ResidualUpdate){stream->residual, norm.weight, stream->normed};
+}
+
+static void sum_and_add(Builder *b, const char *label, AddNormOp add_norm)
+{
+    if (is_split(b))
+        add(b, (Op){OP_ALL_REDUCE, label, .all_reduce = add_norm.addend});
+    add(b, (Op){OP_ADD_NORM, label, .add_norm = add_norm});
+}
+
+Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm)
+{
+    const Tensor *rows = activation(b, vocabulary.table->columns);
+    add(b, (Op){OP_EMBED, "embed", .embed = {vocabulary.table, vocabulary.tokens.span.first, rows}});
+    Stream stream = {.residual = wide_activation(b, rows->columns)};
+    sum_and_add(b, "embed", (AddNormOp){rows, .starts_residual = true, .update = advance(b, &stream, next_norm)});
+    return stream;
+}
+
+static const Tensor *multiply(Builder *b, Normed in, Linear linear, LinearEpilogue epilogue, const Tensor *out)
+{
+    CHECK(in.values->columns == linear.weight->columns);
+    add(b, (Op){OP_LINEAR, linear.label, .linear = {in, linear.weight, linear.bias, epilogue, .out = out}});
+    return out;
+}
+
+const Tensor *project(Builder *b, Normed in, Linear linear)
+{
+    return multiply(b, in, linear, LINEAR_STORE, activation(b, linear.weight->rows));
+}
+
+const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up)
+{
+    return multiply(b, in, gate_and_up, LINEAR_SWIGLU, activation(b, gate_and_up.weight->rows / 2));
+}
+
+void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm next_norm)
+{
+    Normed plain = {.values = in};
+    ResidualUpdate update = advance(b, stream, next_norm);
+    if (is_split(b))
+        sum_and_add(b, partial.label, (AddNormOp){project(b, plain, partial), .update = update});
+    else
+        add(b, (Op){OP_LINEAR, partial.label,
+                    .linear = {plain, partial.weight, partial.bias, LINEAR_RESIDUAL, .update = update}});
+}
+
+const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,
+                     const Tensor *angles)
+{
+    int32_t page_values = 2 * spec.kv_heads * b->placement.limits.page_tokens * spec.head_width;
+    Tensor *pool = program_tensor(b->model->program, spec.kv_dtype, 0, page_values);
+    array_push(&b->model->kv_pools, pool);
+    AttentionOp attention = {.spec = spec,
+                             .qkv = qkv,
+                             .query_norm = query_norm.weight,
+                             .key_norm = key_norm.weight,
+                             .norm_epsilon = query_norm.epsilon,
+                             .rope_angles = angles,
+                             .kv = pool,
+                             .out = activation(b, spec.query_heads * spec.head_width)};
+    add(b, (Op){OP_ATTENTION, scoped(b, "self_attn", ""), .attention = attention});
+    return attention.out;
+}
+
+void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
+{
+    program_begin_head(b->model->program, b->placement.limits.logit_rows);
+    const Tensor *hidden = activation(b, stream.residual->columns);
+    add(b, (Op){OP_SELECT_ROWS, "select_rows",
+                .select_rows = {stream.residual, final_norm.weight, final_norm.epsilon, hidden}});
+    program_keep(b->model->program, hidden);
+    b->model->hidden_states = hidden;
+
+    Linear head = {.label = "lm_head", .weight = vocabulary.table};
+    const Tensor *logits =
+        multiply(b, (Normed){.values = hidden}, head, LINEAR_STORE, wide_activation(b, vocabulary.tokens.padded));
+    if (is_split(b)) {
+        AllGatherOp gather = {logits, wide_activation(b, logits->columns * b->placement.rank_count)};
+        add(b, (Op){OP_ALL_GATHER, "lm_head", .all_gather = gather});
+        logits = gather.out;
+    }
+    add(b, (Op){OP_SAMPLE, "sample", .sample = {logits, vocabulary.tokens.whole}});
+}

@@ -1,0 +1,76 @@
+/* The words in which a model is written. They declare weights by their names in the checkpoint, take this rank's share
+ * of them, and add the collectives that tensor parallelism needs, so a model's own file deals with none of that. */
+#pragma once
+
+#include "tp_worker/models/model.h"
+
+typedef struct {
+    Model *model;
+    ModelPlacement placement;
+    DType dtype;
+    char scope[64]; /* goes before the names of weights and ops */
+} Builder;
+
+/* This rank's share of one dimension of a weight. */
+typedef struct {
+    int32_t whole;
+    Span span;
+    int32_t padded; /* at least span.count, and the same on every rank */
+} Share;
+
+/* The stored weight NAME.weight, of which a rank computes a share of the outputs. */
+typedef struct {
+    const char *name;
+    Share outputs;
+} Projection;
+
+typedef struct {
+    const char *label;
+    const Tensor *weight;
+    const Tensor *bias;
+} Linear;
+
+typedef struct {
+    const Tensor *weight;
+    float epsilon;
+} Norm;
+
+typedef struct {
+    const Tensor *table;
+    Share tokens;
+} Vocabulary;
+
+/* The residual stream, and its latest norm. */
+typedef struct {
+    const Tensor *residual;
+    Normed normed;
+} Stream;
+
+void builder_enter(Builder *b, const char *format, ...) PRINTF_LIKE(2);
+void builder_leave(Builder *b);
+
+/* Even shares, padded to the multiple that linear ops need. */
+Share share_width(const Builder *b, int32_t width);
+/* Whole heads. With fewer heads than ranks, neighbouring ranks hold the same one. */
+Share share_heads(const Builder *b, int32_t heads, int32_t head_width);
+
+Norm declare_norm(Builder *b, const char *name, int32_t width, float epsilon);
+/* Column-parallel: several projections of one input, stacked. */
+Linear declare_stacked(Builder *b, const char *label, const Projection *projections, size_t count, int32_t inputs,
+                       bool has_bias);
+/* Row-parallel: each rank multiplies a share of the inputs, and yields a partial sum. */
+Linear declare_partial(Builder *b, const char *name, int32_t outputs, Share inputs, bool has_bias);
+Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_name, int32_t size, int32_t width);
+
+/* Starts the forward pass. Returns the angles that `attend` takes. */
+const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude);
+Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm);
+const Tensor *project(Builder *b, Normed in, Linear linear);
+const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up);
+/* Adds the sum over all ranks to the stream. A `next_norm` with no weight ends the forward pass. */
+void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm next_norm);
+/* The norms have no weights in a model without them. */
+const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,
+                     const Tensor *angles);
+/* The head. */
+void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary);

@@ -1,0 +1,85 @@
+#include "tp_worker/models/decoder.h"
+
+#include <math.h>
+
+static AttentionSpec attention_spec(const Builder *b, const ModelConfig *config)
+{
+    return (AttentionSpec){.query_heads = share_heads(b, config->query_heads, 1).padded,
+                           .kv_heads = share_heads(b, config->kv_heads, 1).padded,
+                           .head_width = config->head_width,
+                           .scale = 1 / sqrtf((float)config->head_width),
+                           .kv_dtype = config->dtype};
+}
+
+static void enter_layer(Builder *b, int32_t layer)
+{
+    builder_enter(b, "model.layers.%d.", layer);
+}
+
+static Norm layer_norm(Builder *b, const ModelConfig *config, const char *name)
+{
+    return declare_norm(b, name, config->hidden_width, config->norm_epsilon);
+}
+
+/* A norm is computed by the op before it, so each layer ends with the next one's. The head computes the last. */
+static Norm input_norm(Builder *b, const ModelConfig *config, int32_t layer)
+{
+    if (layer == config->layer_count)
+        return (Norm){0};
+    enter_layer(b, layer);
+    return layer_norm(b, config, "input_layernorm");
+}
+
+static Norm head_norm(Builder *b, const ModelConfig *config, const char *name)
+{
+    return config->has_head_norms ? declare_norm(b, name, config->head_width, config->norm_epsilon) : (Norm){0};
+}
+
+static void self_attention(Builder *b, const ModelConfig *config, Stream *stream, const Tensor *angles)
+{
+    Share queries = share_heads(b, config->query_heads, config->head_width);
+    Share keys = share_heads(b, config->kv_heads, config->head_width);
+    Projection parts[] = {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}};
+    Linear qkv =
+        declare_stacked(b, "self_attn.qkv_proj", parts, COUNT_OF(parts), config->hidden_width, config->has_qkv_bias);
+    Norm query_norm = head_norm(b, config, "self_attn.q_norm");
+    Norm key_norm = head_norm(b, config, "self_attn.k_norm");
+    Linear output = declare_partial(b, "self_attn.o_proj", config->hidden_width, queries, config->has_output_bias);
+
+    const Tensor *heads = project(b, stream->normed, qkv);
+    const Tensor *mixed = attend(b, attention_spec(b, config), heads, query_norm, key_norm, angles);
+    project_into(b, stream, mixed, output, layer_norm(b, config, "post_attention_layernorm"));
+}
+
+static void gated_mlp(Builder *b, const ModelConfig *config, Stream *stream, int32_t layer)
+{
+    Share width = share_width(b, config->mlp_width);
+    Projection parts[] = {{"mlp.gate_proj", width}, {"mlp.up_proj", width}};
+    Linear gate_up =
+        declare_stacked(b, "mlp.gate_up_proj", parts, COUNT_OF(parts), config->hidden_width, config->has_mlp_bias);
+    Linear down = declare_partial(b, "mlp.down_proj", config->hidden_width, width, config->has_mlp_bias);
+
+    const Tensor *inner = project_swiglu(b, stream->normed, gate_up);
+    project_into(b, stream, inner, down, input_norm(b, config, layer + 1));
+}
+
+void decoder_record(Builder *b, const ModelConfig *config)
+{
+    float frequencies[HEAD_WIDTH_MAX / 2];
+    rope_frequencies(&config->rope, config->head_width, config->context_tokens, frequencies);
+    const Tensor *angles = begin_step(b, attention_spec(b, config), frequencies, (float)config->rope.amplitude);
+
+    Vocabulary vocabulary = declare_vocabulary(b, "model.embed_tokens", config->ties_embeddings ? "lm_head" : NULL,
+                                               config->vocabulary_size, config->hidden_width);
+    Stream stream = embed(b, vocabulary, input_norm(b, config, 0));
+    for (int32_t layer = 0; layer < config->layer_count; layer++) {
+        enter_layer(b, layer);
+        self_attention(b, config, &stream, angles);
+        gated_mlp(b, config, &stream, layer);
+    }
+    builder_leave(b);
+
+    if (!config->ties_embeddings)
+        vocabulary = declare_vocabulary(b, "lm_head", NULL, config->vocabulary_size, config->hidden_width);
+    predict(b, stream, layer_norm(b, config, "model.norm"), vocabulary);
+}

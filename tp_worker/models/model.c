@@ -1,0 +1,49 @@
+#include "tp_worker/models/model.h"
+
+#include "common/limits.h"
+#include "tp_worker/models/decoder.h"
+
+/* Widths can be padded, so only whole heads restrict a split. KV heads are divided, or else replicated. */
+static bool can_split(const ModelConfig *config, int32_t rank_count)
+{
+    return config->query_heads % rank_count == 0 &&
+           (config->kv_heads % rank_count == 0 || rank_count % config->kv_heads == 0);
+}
+
+bool model_check_split(const ModelConfig *config, int32_t rank_count, Error *error)
+{
+    if (can_split(config, rank_count))
+        return true;
+    TextBuffer sizes = {0};
+    for (int32_t count = 1; count <= RANKS_MAX; count++)
+        if (can_split(config, count))
+            text_buffer_format(&sizes, "%s%d", count > 1 ? ", " : "", count);
+    error_write(error, ERROR_BAD_REQUEST,
+                "--tp %d cannot split this model's %d attention heads and %d KV heads. The sizes that work: %s.",
+                rank_count, config->query_heads, config->kv_heads, sizes.bytes);
+    text_buffer_release(&sizes);
+    return false;
+}
+
+void model_record(Model *model, const ModelConfig *config, const ModelPlacement *placement)
+{
+    CHECK(can_split(config, placement->rank_count));
+    *model = (Model){.program = program_create(placement->limits.rows)};
+    Builder builder = {.model = model, .placement = *placement, .dtype = config->dtype};
+    decoder_record(&builder, config);
+}
+
+void model_release(Model *model)
+{
+    program_destroy(model->program);
+    manifest_release(&model->manifest);
+    free(model->kv_pools.items);
+}
+
+size_t model_page_bytes(const Model *model)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < model->kv_pools.count; i++)
+        bytes += tensor_row_bytes(model->kv_pools.items[i]);
+    return bytes;
+}

@@ -1,0 +1,32 @@
+/* One rank's part of a model, recorded: its ops, the weights that they need, and the shape of its KV. Recording needs
+ * no device, and gives nothing memory. */
+#pragma once
+
+#include "common/model_config.h"
+#include "kernels/batch.h"
+#include "kernels/program.h"
+#include "tp_worker/weights/manifest.h"
+
+typedef struct {
+    int32_t rank;
+    int32_t rank_count;
+    DType activation_dtype;
+    BatchLimits limits;
+} ModelPlacement;
+
+typedef struct {
+    Program *program;
+    Manifest manifest;
+    ARRAY(Tensor *) kv_pools;    /* a row is a page; they have no rows until the pool is sized */
+    const Tensor *hidden_states; /* the final norm's output, for each row of a pass of the head */
+} Model;
+
+/* The refusal lists the rank counts that would work. */
+bool model_check_split(const ModelConfig *config, int32_t rank_count, Error *error);
+
+/* The split must have been checked. */
+void model_record(Model *model, const ModelConfig *config, const ModelPlacement *placement);
+void model_release(Model *model);
+
+/* What one page takes in all the layers together. */
+size_t model_page_bytes(const Model *model);

@@ -1,0 +1,198 @@
+#include "tp_worker/rank.h"
+
+#include <sched.h>
+
+#include "common/arithmetic.h"
+#include "common/clock.h"
+#include "tp_worker/digest.h"
+
+static bool is_choice(const char *flag, const char *choice)
+{
+    return flag && strcmp(flag, choice) == 0;
+}
+
+static bool is_given(const char *flag)
+{
+    return flag && !is_choice(flag, "auto");
+}
+
+bool rank_read_config(ModelConfig *config, const Options *options, const char *model_folder, Error *error)
+{
+    if (!model_config_load(config, model_folder, options, error) || !model_check_split(config, options->tp_size, error))
+        return false;
+    if (is_given(options->kv_cache_dtype) && config->dtype != DTYPE_BF16)
+        return error_set(error, ERROR_UNSUPPORTED,
+                         "--kv-cache-dtype %s needs --dtype bfloat16: the KV cache has the model's type, which is %s.",
+                         options->kv_cache_dtype, dtype_name(config->dtype));
+    return true;
+}
+
+Backend *rank_open_backend(ModelConfig *config, const Options *options, const Topology *topology, Peers *peers,
+                           Error *error)
+{
+    BackendConfig wanted = {.dtype = config->dtype,
+                            .device_index = topology->device_index,
+                            .device_shares = topology->device_shares,
+                            .thread_count = topology->thread_count,
+                            .attention_backend = options->attention_backend,
+                            .deterministic = options->enable_deterministic_inference,
+                            .peers = peers,
+                            .join_timeout_seconds = options->dist_timeout};
+    Backend *backend = backend_open(options->device, &wanted, error);
+    if (!backend || config->dtype != DTYPE_F32 || is_given(options->dtype) || is_choice(backend->info.kind, "cpu"))
+        return backend;
+
+    if (topology->rank == 0)
+        log_info("Serving this float32 checkpoint in bfloat16, which is what a GPU is fast at.");
+    backend->destroy(backend);
+    wanted.dtype = config->dtype = DTYPE_BF16;
+    return backend_open(options->device, &wanted, error);
+}
+
+static bool record_model(Rank *rank, ModelPlacement *placement, Error *error)
+{
+    const Topology *topology = rank->policy.topology;
+    Backend *backend = rank->backend;
+    backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
+    *placement =
+        (ModelPlacement){topology->rank, topology->rank_count, .activation_dtype = backend->info.activation_dtype};
+    if (!memory_plan_limits(&rank->policy, rank->use.total_bytes, &placement->limits, error))
+        return false;
+    model_record(&rank->model, &rank->config, placement);
+    rank->use.weight_bytes = manifest_bytes(&rank->model.manifest);
+    rank->use.page_bytes = model_page_bytes(&rank->model) + placement->limits.page_tokens * sizeof(int32_t);
+    return true;
+}
+
+static bool open_checkpoint(Rank *rank, Error *error)
+{
+    if (is_choice(rank->policy.options->load_format, "dummy"))
+        return true;
+    rank->checkpoint = checkpoint_open(rank->policy.topology->model_folder, &rank->model.manifest, error);
+    return rank->checkpoint != NULL;
+}
+
+/* Loading is brief, so it may use this worker's share of all the cores, whatever --cpu-threads says. */
+static int32_t loading_cores(const Topology *topology)
+{
+    cpu_set_t cores;
+    int32_t count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+    return MAX(count / MAX(topology->host_shares, 1), topology->thread_count);
+}
+
+static bool start_loading(Rank *rank, Error *error)
+{
+    Backend *backend = rank->backend;
+    rank->load_start_ns = clock_now_ns();
+    void *block = backend->allocate(backend, rank->use.weight_bytes, error);
+    if (!block)
+        return error_prefix(error, "The weights do not fit on %s (a larger --tp splits them)", backend->info.name);
+    manifest_bind(&rank->model.manifest, block);
+    rank->loader =
+        loader_start(backend, &rank->model.manifest, rank->checkpoint, loading_cores(rank->policy.topology), error);
+    return rank->loader != NULL;
+}
+
+static bool take_working_memory(Rank *rank, const BatchLimits *limits, Error *error)
+{
+    Backend *backend = rank->backend;
+    size_t activation_bytes = program_plan(rank->model.program);
+    void *block = backend->allocate_exchanged(backend, activation_bytes, error);
+    const Tensor *hidden_states = rank->policy.options->enable_return_hidden_states ? rank->model.hidden_states : NULL;
+    if (!block ||
+        !step_buffers_allocate(&rank->buffers, backend, limits, rank->config.vocabulary_size, hidden_states, error))
+        return error_prefix(error, "No room to work in (lower --chunked-prefill-size or --max-running-requests)");
+    program_bind(rank->model.program, block);
+    rank->use.working_bytes = activation_bytes + rank->buffers.device_bytes + backend->info.workspace_bytes;
+    backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
+    return true;
+}
+
+bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Options *options,
+               const Topology *topology, Error *error)
+{
+    *rank = (Rank){.config = *config, .backend = backend, .policy = {options, topology, &rank->config, &backend->info}};
+    ModelPlacement placement;
+    const BatchLimits *limits = &placement.limits;
+    return record_model(rank, &placement, error) && open_checkpoint(rank, error) &&
+           backend->prepare(backend, program_forward(rank->model.program), program_head(rank->model.program), limits,
+                            error) &&
+           start_loading(rank, error) && take_working_memory(rank, limits, error) &&
+           memory_plan_pages(&rank->policy, limits, &rank->use, &rank->page_count, error);
+}
+
+static bool make_pool(Rank *rank, Error *error)
+{
+    size_t layer_count = rank->model.kv_pools.count;
+    size_t bytes = rank->page_count * rank->use.page_bytes + layer_count * TENSOR_ALIGNMENT;
+    char *next = rank->backend->allocate(rank->backend, bytes, error);
+    if (!next)
+        return error_prefix(error, "The KV cache does not fit (lower --mem-fraction-static)");
+    for (size_t i = 0; i < layer_count; i++) {
+        Tensor *pool = rank->model.kv_pools.items[i];
+        pool->rows = rank->page_count;
+        pool->data = next;
+        next += ROUND_UP(tensor_bytes(pool), TENSOR_ALIGNMENT);
+    }
+    rank->buffers.batch.kv_tokens = (int32_t *)next;
+    return true;
+}
+
+static bool finish_loading(Rank *rank, Error *error)
+{
+    bool ok = loader_finish(rank->loader, error);
+    rank->loader = NULL;
+    if (ok && rank->policy.topology->rank == 0)
+        log_info("%s the weights of %s in %.2f s", rank->checkpoint ? "Loaded" : "Made up", rank->config.architecture,
+                 clock_seconds_since(rank->load_start_ns));
+    checkpoint_close(rank->checkpoint);
+    rank->checkpoint = NULL;
+    return ok;
+}
+
+bool rank_complete(Rank *rank, int32_t page_count, Error *error)
+{
+    if (page_count < 2 || page_count > rank->page_count)
+        return error_set(error, ERROR_SYSTEM, "The scheduler asks for %d pages, and there is room for %d.", page_count,
+                         rank->page_count);
+    rank->page_count = page_count;
+    memory_plan_log(&rank->policy, &rank->buffers.batch.limits, &rank->use, page_count);
+    return make_pool(rank, error) && finish_loading(rank, error);
+}
+
+void rank_close(Rank *rank)
+{
+    loader_cancel(rank->loader);
+    checkpoint_close(rank->checkpoint);
+    if (rank->backend)
+        rank->backend->destroy(rank->backend);
+    model_release(&rank->model);
+}
+
+Pb__Capacity rank_capacity(const Rank *rank)
+{
+    const DeviceInfo *device = &rank->backend->info;
+    const BatchLimits *limits = &rank->buffers.batch.limits;
+    Pb__Capacity capacity = PB__CAPACITY__INIT;
+    capacity.device = (char *)device->kind;
+    capacity.device_name = (char *)device->name;
+    capacity.dtype = (char *)dtype_name(rank->config.dtype);
+    capacity.attention_backend = (char *)device->attention_backend;
+    capacity.vocabulary_size = rank->config.vocabulary_size;
+    capacity.context_tokens = rank->config.context_tokens;
+    capacity.page_tokens = limits->page_tokens;
+    capacity.page_count = rank->page_count;
+    capacity.slot_count = limits->slots;
+    capacity.step_tokens = limits->rows;
+    capacity.weight_bytes = rank->use.weight_bytes;
+    capacity.page_bytes = rank->use.page_bytes;
+    capacity.working_bytes = rank->use.working_bytes;
+    return capacity;
+}
+
+uint64_t rank_model_digest(const Rank *rank)
+{
+    const ModelConfig *config = &rank->config;
+    double settings[] = {config->query_heads, config->kv_heads, config->norm_epsilon, config->rope.amplitude};
+    return digest_add(manifest_digest(&rank->model.manifest), settings, sizeof settings);
+}

@@ -1,0 +1,40 @@
+/* One rank's hold on its device: the model, its weights, the working memory and the KV pool. It is set up in two
+ * halves, because the ranks must agree on the size of the pool between them. The weights load meanwhile. */
+#pragma once
+
+#include "proto/request.pb-c.h"
+#include "tp_worker/memory_plan.h"
+#include "tp_worker/models/model.h"
+#include "tp_worker/step/buffers.h"
+#include "tp_worker/weights/loader.h"
+
+/* It points into itself, so it must not move. Closed when zeroed. */
+typedef struct {
+    ModelConfig config;
+    Backend *backend;
+    Model model;
+    StepBuffers buffers;
+    int32_t page_count; /* the most that fit, and after rank_complete what the pool has */
+
+    MemoryPolicy policy;
+    MemoryUse use;
+    Checkpoint *checkpoint;
+    Loader *loader;
+    int64_t load_start_ns;
+} Rank;
+
+/* Reads the model's configuration, and checks it against the flags. */
+bool rank_read_config(ModelConfig *config, const Options *options, const char *model_folder, Error *error);
+Backend *rank_open_backend(ModelConfig *config, const Options *options, const Topology *topology, Peers *peers,
+                           Error *error);
+
+/* Takes over `backend`, even on failure. Returns with all memory taken but the pool's. */
+bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Options *options,
+               const Topology *topology, Error *error);
+/* Makes the pool, and waits for the weights. */
+bool rank_complete(Rank *rank, int32_t page_count, Error *error);
+void rank_close(Rank *rank);
+
+/* Its strings are borrowed from the rank. */
+Pb__Capacity rank_capacity(const Rank *rank);
+uint64_t rank_model_digest(const Rank *rank);

@@ -1,0 +1,70 @@
+#include "tp_worker/step/buffers.h"
+
+#include "common/arithmetic.h"
+#include "tp_worker/step/readout.h"
+
+/* Deals out one block. With no block, it only adds up the sizes. */
+typedef struct {
+    char *block;
+    size_t used_bytes;
+} Dealer;
+
+static void *deal(Dealer *dealer, size_t count, size_t size)
+{
+    void *part = dealer->block ? dealer->block + dealer->used_bytes : NULL;
+    dealer->used_bytes += ROUND_UP(count * size, TENSOR_ALIGNMENT);
+    return part;
+}
+
+static size_t input_capacity(const BatchLimits *limits)
+{
+    return step_input_capacity(limits) + head_input_capacity(limits);
+}
+
+static size_t lay_out_device(StepBuffers *buffers, void *block)
+{
+    Dealer dealer = {block, 0};
+    Batch *batch = &buffers->batch;
+    const BatchLimits *limits = &batch->limits;
+    buffers->input = deal(&dealer, input_capacity(limits), 1);
+    buffers->output = deal(&dealer, head_output_capacity(limits), 1);
+    buffers->masks = deal(&dealer, limits->logit_rows, buffers->mask_words * sizeof(uint32_t));
+    batch->input = (const StepInput *)buffers->input;
+    batch->page_table = deal(&dealer, limits->slots, limits->pages_per_slot * sizeof(int32_t));
+    batch->slot_length = deal(&dealer, limits->slots, sizeof(int32_t));
+    batch->slot_token = deal(&dealer, limits->slots, sizeof(int32_t));
+    batch->counts = deal(&dealer, 1, sizeof(BatchCounts));
+    batch->sequences = deal(&dealer, limits->slots, sizeof(Sequence));
+    batch->prefix_groups = deal(&dealer, PREFIX_GROUPS_MAX, sizeof(PrefixGroup));
+    batch->row_token = deal(&dealer, limits->rows, sizeof(int32_t));
+    batch->row_position = deal(&dealer, limits->rows, sizeof(int32_t));
+    batch->row_kv_index = deal(&dealer, limits->rows, sizeof(int32_t));
+    return dealer.used_bytes;
+}
+
+static size_t lay_out_host(StepBuffers *buffers, const Tensor *hidden_states, void *block)
+{
+    Dealer dealer = {block, 0};
+    const BatchLimits *limits = &buffers->batch.limits;
+    for (Staging *staging = buffers->staging; staging < buffers->staging + STEPS_IN_FLIGHT_MAX; staging++) {
+        staging->input = deal(&dealer, input_capacity(limits), 1);
+        staging->output = deal(&dealer, head_output_capacity(limits), 1);
+        staging->hidden_states = hidden_states ? deal(&dealer, tensor_bytes(hidden_states), 1) : NULL;
+    }
+    buffers->staged_masks = deal(&dealer, limits->logit_rows, buffers->mask_words * sizeof(uint32_t));
+    return dealer.used_bytes;
+}
+
+bool step_buffers_allocate(StepBuffers *buffers, Backend *backend, const BatchLimits *limits, int32_t vocabulary_size,
+                           const Tensor *hidden_states, Error *error)
+{
+    *buffers = (StepBuffers){.batch.limits = *limits, .mask_words = DIVIDE_UP(vocabulary_size, 32)};
+    buffers->device_bytes = lay_out_device(buffers, NULL);
+    void *device = backend->allocate(backend, buffers->device_bytes, error);
+    void *host = device ? backend->allocate_staging(backend, lay_out_host(buffers, hidden_states, NULL), error) : NULL;
+    if (!host)
+        return false;
+    lay_out_device(buffers, device);
+    lay_out_host(buffers, hidden_states, host);
+    return true;
+}

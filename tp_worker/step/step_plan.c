@@ -1,0 +1,153 @@
+#include "tp_worker/step/step_plan.h"
+
+#include "common/arithmetic.h"
+#include "tp_worker/step/prefix_groups.h"
+
+static bool check_token(const SlotTable *table, int32_t token, Error *error)
+{
+    return (token >= 0 && token < table->sampling.vocabulary_size) ||
+           error_set(error, ERROR_SYSTEM, "The token %d is outside the vocabulary.", token);
+}
+
+static bool check_sizes(const SlotTable *table, const Pb__Step *step, Error *error)
+{
+    if (step->n_token_counts != step->n_slots || step->n_followers != step->n_slots)
+        return error_set(error, ERROR_SYSTEM, "It has %zu slots, %zu token counts and %zu followers.", step->n_slots,
+                         step->n_token_counts, step->n_followers);
+    int64_t tokens = 0, rows = 0;
+    for (size_t i = 0; i < step->n_slots; i++) {
+        if (step->token_counts[i] < 0)
+            return error_set(error, ERROR_SYSTEM, "It gives slot %d a negative count of tokens.", step->slots[i]);
+        tokens += step->token_counts[i];
+        rows += MAX(step->token_counts[i], 1);
+    }
+    if ((size_t)tokens != step->n_tokens)
+        return error_set(error, ERROR_SYSTEM, "It counts %zu tokens, but holds %zu.", (size_t)tokens, step->n_tokens);
+    if (rows > table->limits.rows)
+        return error_set(error, ERROR_SYSTEM, "It has %zu rows, and the limit is %d.", (size_t)rows,
+                         table->limits.rows);
+    for (size_t i = 0; i < step->n_tokens; i++)
+        if (!check_token(table, step->tokens[i], error))
+            return false;
+    return true;
+}
+
+static bool plan_sequences(StepPlan *plan, SlotTable *table, const Pb__Step *step, Error *error)
+{
+    size_t first_token = 0;
+    for (size_t i = 0; i < step->n_slots; i++) {
+        int32_t token_count = step->token_counts[i], row_count = MAX(token_count, 1), follower = step->followers[i];
+        Slot *slot = slot_table_extend(table, step->slots[i], row_count, step->number, error);
+        if (!slot ||
+            (follower != FOLLOWER_DRAW && follower != FOLLOWER_NOTHING && !check_token(table, follower, error)))
+            return false;
+        if (token_count == 0 && !slot->has_drawn)
+            return error_set(error, ERROR_SYSTEM, "Slot %d has drawn no token to go on from.", slot->index);
+        slot->has_drawn = follower == FOLLOWER_DRAW;
+        plan->sequences[i] = (PlannedSequence){.slot = slot,
+                                               .row_count = row_count,
+                                               .first_position = slot->length - row_count,
+                                               .tokens = token_count ? &step->tokens[first_token] : NULL,
+                                               .follower = follower};
+        first_token += (size_t)token_count;
+    }
+    return true;
+}
+
+static void order_short_first(StepPlan *plan)
+{
+    int32_t count = 0;
+    for (int32_t i = 0; i < plan->counts.sequences; i++)
+        if (plan->sequences[i].row_count == 1)
+            plan->order[count++] = &plan->sequences[i];
+    plan->counts.short_sequences = count;
+    for (int32_t i = 0; i < plan->counts.sequences; i++)
+        if (plan->sequences[i].row_count > 1)
+            plan->order[count++] = &plan->sequences[i];
+}
+
+bool step_plan_make(StepPlan *plan, SlotTable *table, const Pb__Step *step, bool groups_prefixes, Arena *arena,
+                    Error *error)
+{
+    if (!check_sizes(table, step, error) || !slot_table_update(table, step, error))
+        return false;
+    *plan = (StepPlan){.counts.sequences = (int32_t)step->n_slots,
+                       .sequences = ARENA_ARRAY(arena, PlannedSequence, step->n_slots),
+                       .order = ARENA_ARRAY(arena, PlannedSequence *, step->n_slots)};
+    if (!plan_sequences(plan, table, step, error))
+        return false;
+    order_short_first(plan);
+    if (groups_prefixes)
+        plan->counts.prefix_groups = prefix_groups_find(plan->order, plan->counts.short_sequences,
+                                                        table->limits.page_tokens, plan->prefix_groups, arena);
+    for (int32_t i = 0; i < plan->counts.sequences; i++) {
+        plan->order[i]->first_row = plan->counts.rows;
+        plan->counts.rows += plan->order[i]->row_count;
+    }
+    return true;
+}
+
+Shape step_plan_shape(const StepPlan *plan)
+{
+    return (Shape){
+        .rows = plan->counts.rows,
+        .has_short = plan->counts.short_sequences > 0,
+        .has_long =
+            plan->counts.short_sequences<plan->counts.sequences, .has_prefix_groups = plan->counts.prefix_groups> 0};
+}
+
+/* A row needs at most one new page. The rest of the room is for cached prefixes. */
+static int32_t page_write_capacity(const BatchLimits *limits)
+{
+    return 8 * limits->rows;
+}
+
+bool step_plan_fits(const StepPlan *plan, const BatchLimits *limits)
+{
+    int32_t unsent = 0;
+    for (int32_t i = 0; i < plan->counts.sequences; i++)
+        unsent += plan->sequences[i].slot->end_unsent - plan->sequences[i].slot->first_unsent;
+    return unsent <= page_write_capacity(limits);
+}
+
+size_t step_input_capacity(const BatchLimits *limits)
+{
+    return sizeof(StepInput) + limits->slots * sizeof(SequenceInput) + PREFIX_GROUPS_MAX * sizeof(PrefixGroup) +
+           limits->rows * sizeof(int32_t) + page_write_capacity(limits) * sizeof(PageWrite);
+}
+
+/* Page writes end a StepInput, so this returns its size. */
+static size_t append_page_writes(const StepPlan *plan, const BatchLimits *limits, StepInput *input, PageWrite *writes)
+{
+    int32_t capacity = page_write_capacity(limits), count = 0;
+    for (int32_t i = 0; i < plan->counts.sequences; i++)
+        count += slot_take_page_writes(plan->sequences[i].slot, writes + count, capacity - count);
+    input->page_writes = count;
+    return (size_t)((char *)(writes + count) - (char *)input);
+}
+
+size_t step_plan_pack(const StepPlan *plan, const BatchLimits *limits, StepInput *input)
+{
+    input->counts = plan->counts;
+    SequenceInput *sequences = (SequenceInput *)(input + 1);
+    PrefixGroup *groups = (PrefixGroup *)(sequences + plan->counts.sequences);
+    int32_t *tokens = (int32_t *)(groups + plan->counts.prefix_groups);
+
+    memcpy(groups, plan->prefix_groups, plan->counts.prefix_groups * sizeof *groups);
+    for (int32_t i = 0; i < plan->counts.sequences; i++) {
+        const PlannedSequence *sequence = plan->order[i];
+        sequences[i] =
+            (SequenceInput){sequence->slot->index, sequence->first_row, sequence->row_count, sequence->first_position};
+        if (sequence->tokens)
+            memcpy(tokens + sequence->first_row, sequence->tokens, sequence->row_count * sizeof *tokens);
+        else
+            tokens[sequence->first_row] = FROM_SLOT;
+    }
+    return append_page_writes(plan, limits, input, (PageWrite *)(tokens + plan->counts.rows));
+}
+
+size_t step_plan_pack_page_writes(const StepPlan *plan, const BatchLimits *limits, StepInput *input)
+{
+    input->counts = (BatchCounts){0};
+    return append_page_writes(plan, limits, input, (PageWrite *)(input + 1));
+}

@@ -1,0 +1,44 @@
+/* A Step, checked and put in the device's order. It follows from the Step and the slot table alone, so every rank
+ * arrives at the same plan. */
+#pragma once
+
+#include "common/arena.h"
+#include "tp_worker/step/slots.h"
+
+/* The values of Step.followers that are not tokens. */
+enum {
+    FOLLOWER_DRAW = -1,
+    FOLLOWER_NOTHING = -2,
+};
+
+typedef struct {
+    Slot *slot;
+    int32_t first_row;
+    int32_t row_count;
+    int32_t first_position;
+    const int32_t *tokens; /* borrowed from the Step; NULL for the one token that the device holds */
+    int32_t follower;
+} PlannedSequence;
+
+/* An empty batch when zeroed. */
+typedef struct {
+    BatchCounts counts;
+    PlannedSequence *sequences; /* in the Step's order */
+    PlannedSequence **order;    /* in the device's */
+    PrefixGroup prefix_groups[PREFIX_GROUPS_MAX];
+} StepPlan;
+
+/* Applies the step to `table`. The plan lives in `arena`. */
+bool step_plan_make(StepPlan *plan, SlotTable *table, const Pb__Step *step, bool groups_prefixes, Arena *arena,
+                    Error *error);
+
+/* The exact shape, with no padding. */
+Shape step_plan_shape(const StepPlan *plan);
+
+/* A StepInput has room for only so many page writes. While a plan has more, they must go ahead in empty batches. */
+bool step_plan_fits(const StepPlan *plan, const BatchLimits *limits);
+size_t step_input_capacity(const BatchLimits *limits);
+
+/* Both write a StepInput and return its size: the whole plan, or an empty batch with the next of its page writes. */
+size_t step_plan_pack(const StepPlan *plan, const BatchLimits *limits, StepInput *input);
+size_t step_plan_pack_page_writes(const StepPlan *plan, const BatchLimits *limits, StepInput *input);

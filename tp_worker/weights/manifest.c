@@ -1,0 +1,49 @@
+#include "tp_worker/weights/manifest.h"
+
+#include "common/arithmetic.h"
+#include "tp_worker/digest.h"
+
+void manifest_release(Manifest *manifest)
+{
+    arena_release(&manifest->arena);
+    free(manifest->weights.items);
+    free(manifest->slices.items);
+}
+
+static size_t aligned_bytes(const Weight *weight)
+{
+    return ROUND_UP(tensor_bytes(weight->tensor), TENSOR_ALIGNMENT);
+}
+
+size_t manifest_bytes(const Manifest *manifest)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < manifest->weights.count; i++)
+        bytes += aligned_bytes(&manifest->weights.items[i]);
+    return bytes;
+}
+
+void manifest_bind(const Manifest *manifest, void *block)
+{
+    char *next = block;
+    for (size_t i = 0; i < manifest->weights.count; i++) {
+        manifest->weights.items[i].tensor->data = next;
+        next += aligned_bytes(&manifest->weights.items[i]);
+    }
+}
+
+uint64_t manifest_digest(const Manifest *manifest)
+{
+    uint64_t digest = DIGEST_START;
+    for (size_t i = 0; i < manifest->slices.count; i++) {
+        const WeightSlice *slice = &manifest->slices.items[i];
+        int32_t shape[] = {slice->stored_rows, slice->stored_columns};
+        digest = digest_add(digest_add(digest, slice->name, strlen(slice->name)), shape, sizeof shape);
+    }
+    for (size_t i = 0; i < manifest->weights.count; i++) {
+        const Weight *weight = &manifest->weights.items[i];
+        if (weight->constant)
+            digest = digest_add(digest, weight->constant, tensor_bytes(weight->tensor));
+    }
+    return digest;
+}

@@ -1,0 +1,48 @@
+/* What one rank needs from a checkpoint, as its model declared it. Loading, slicing and dummy weights all follow it. */
+#pragma once
+
+#include "common/arena.h"
+#include "common/memory.h"
+#include "kernels/tensor.h"
+
+typedef struct {
+    int32_t first;
+    int32_t count;
+} Span;
+
+/* A rectangle of one stored tensor, and where it goes. A stored vector counts as a single column. What no slice fills
+ * is padding, and stays zero. */
+typedef struct {
+    const char *name;
+    const char *tied_name; /* stands in when `name` is absent, and is otherwise skipped; or NULL */
+    bool is_vector;
+    int32_t stored_rows;
+    int32_t stored_columns;
+    Span rows;
+    Span columns;
+
+    const Tensor *target;
+    int32_t target_row;
+    int32_t target_columns;
+} WeightSlice;
+
+typedef struct {
+    Tensor *tensor;
+    const void *constant; /* contents that come from the configuration; NULL when slices fill it */
+} Weight;
+
+/* Empty when zeroed. */
+typedef struct {
+    Arena arena; /* names and constants */
+    ARRAY(Weight) weights;
+    ARRAY(WeightSlice) slices;
+} Manifest;
+
+void manifest_release(Manifest *manifest);
+
+/* The size of the block that manifest_bind lays the weights out in. */
+size_t manifest_bytes(const Manifest *manifest);
+void manifest_bind(const Manifest *manifest, void *block);
+
+/* Covers names, stored shapes and constants, and so is the same on every rank. */
+uint64_t manifest_digest(const Manifest *manifest);
