@@ -9,3 +9,6 @@ target_link_libraries(sluice PRIVATE sluice_launch sluice_bench)
 configure_file(sluice-node ${PROJECT_BINARY_DIR}/bin/sluice-node COPYONLY)
 
 add_subdirectory(mpi)
+if(TARGET sluice_cuda)
+    add_dependencies(sluice sluice_cuda)
+endif()
