@@ -213,6 +213,7 @@ Backend *cpu_backend_create_at(CpuLevel level, const BackendConfig *config, Erro
         .memory = measure_memory,
         .allocate = allocate,
         .allocate_staging = allocate,
+        .allocate_exchanged = allocate,
         .release = release,
         .store = copy,
         .prepare = prepare,

@@ -28,6 +28,11 @@ INLINE Vector load_weights(const void *step, int half, DType dtype)
     return (Vector)(half ? pairs & 0xffff0000 : pairs << 16);
 }
 
+INLINE size_t packed_tile_floats(int32_t inputs)
+{
+    return ROUND_UP((size_t)inputs, PACKED_COLUMNS_MULTIPLE) * LINEAR_TILE_ROWS;
+}
+
 INLINE void pack_step(float *restrict to, const float *restrict from, DType dtype)
 {
     if (dtype != DTYPE_BF16) {
@@ -43,7 +48,7 @@ INLINE void pack_step(float *restrict to, const float *restrict from, DType dtyp
 
 static void pack(void *packed, const float *in, int32_t rows, int32_t inputs, DType dtype)
 {
-    size_t tile_floats = (size_t)DIVIDE_UP(inputs, STEP_INPUTS) * STEP_FLOATS;
+    size_t tile_floats = packed_tile_floats(inputs);
     for (size_t row = 0; row < (size_t)rows; row++, in += inputs) {
         float *to = (float *)packed + row / LINEAR_TILE_ROWS * tile_floats + row % LINEAR_TILE_ROWS * STEP_INPUTS;
         int32_t i = 0;
@@ -155,7 +160,7 @@ INLINE void multiply_segment(float (*out)[PANEL_OUTPUTS], const Panel *panel, in
 {
     WeightTile tile;
     locate_weights(&tile, panel, first_output, first_input, dtype);
-    size_t tile_floats = (size_t)DIVIDE_UP(panel->inputs, STEP_INPUTS) * STEP_FLOATS;
+    size_t tile_floats = packed_tile_floats(panel->inputs);
     const float *packed = (const float *)panel->packed + (size_t)first_input * LINEAR_TILE_ROWS;
     for (int32_t row = 0; row < panel->rows; row += LINEAR_TILE_ROWS, packed += tile_floats) {
         int32_t tile_rows = MIN(LINEAR_TILE_ROWS, panel->rows - row);
