@@ -42,9 +42,6 @@ static bool check_mpi_job(const Options *options, const Node *node, int64_t work
 
 static bool check_node_flags(const Options *options, int64_t worker_count, Error *error)
 {
-    if (options->node_rank >= options->nnodes)
-        return error_set(error, ERROR_BAD_REQUEST, "--node-rank is %d, but with --nnodes %d it must be from 0 to %d.",
-                         options->node_rank, options->nnodes, options->nnodes - 1);
     if (worker_count % options->nnodes != 0)
         return error_set(error, ERROR_BAD_REQUEST,
                          "--nnodes %d cannot share out the %ld workers of --tp-size %d with --dp-size %d equally.",

@@ -50,6 +50,7 @@ static bool all_gather(Peers *base, const void *mine, size_t bytes, void *all, E
     MPI_Request request;
     int status = MPI_Iallgather(in_place ? MPI_IN_PLACE : mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE,
                                 ((MpiPeers *)base)->communicator, &request);
+    /* NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): it does not know that MPI_Test completes a request */
     return succeeded(status, "MPI_Iallgather", error) && await(&request, error);
 }
 
