@@ -13,4 +13,3 @@ add_custom_command(
 sluice_library(sluice_proto USES sluice_common PkgConfig::protobuf PkgConfig::zmq PkgConfig::crypto)
 target_sources(sluice_proto PRIVATE ${generated_sources})
 target_link_libraries(sluice_proto PRIVATE Threads::Threads)
-set_source_files_properties(link.c PROPERTIES COMPILE_DEFINITIONS LINK_VERSION="${PROJECT_VERSION}")

@@ -377,7 +377,7 @@ Pb__Build link_build(void)
 {
     Pb__Build build = PB__BUILD__INIT;
     build.protocol = PROTOCOL_VERSION;
-    build.version = LINK_VERSION;
+    build.version = SLUICE_VERSION;
     return build;
 }
 

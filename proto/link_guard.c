@@ -18,7 +18,6 @@
 #define REFUSAL_LOG_INTERVAL_NS (10 * NS_PER_SECOND) /* a refused peer tries again ten times a second */
 
 enum {
-    KEY_BYTES = 32,
     KEY_TEXT_BYTES = 41,
     KEY_DERIVATION_ROUNDS = 10000,
     HANDSHAKE_FAILURES = ZMQ_EVENT_HANDSHAKE_FAILED_PROTOCOL | ZMQ_EVENT_HANDSHAKE_FAILED_AUTH,
@@ -37,18 +36,13 @@ enum {
 };
 
 typedef struct {
-    uint8_t secret_key[KEY_BYTES];
-    uint8_t public_key[KEY_BYTES];
-} KeyPair;
-
-typedef struct {
     uint8_t bytes[256];
     size_t length;
 } Frame;
 
 struct LinkGuard {
     char *endpoint;
-    uint8_t client_key[KEY_BYTES];
+    uint8_t client_key[LINK_KEY_BYTES];
     void *monitor;
     void *authenticator; /* NULL unless the socket binds with a secret */
     pthread_t thread;
@@ -57,28 +51,29 @@ struct LinkGuard {
     atomic_bool saw_loss;
 };
 
-static bool derive_keys(const char *secret, const char *role, KeyPair *keys)
+bool link_guard_derive_keys(const char *secret, bool binds, LinkKeys *keys)
 {
+    const char *role = binds ? "sluice link server" : "sluice link client";
     char secret_text[KEY_TEXT_BYTES];
     char public_text[KEY_TEXT_BYTES];
     return PKCS5_PBKDF2_HMAC(secret, (int)strlen(secret), (const unsigned char *)role, (int)strlen(role),
-                             KEY_DERIVATION_ROUNDS, EVP_sha256(), KEY_BYTES, keys->secret_key) &&
-           zmq_z85_encode(secret_text, keys->secret_key, KEY_BYTES) &&
+                             KEY_DERIVATION_ROUNDS, EVP_sha256(), LINK_KEY_BYTES, keys->secret_key) &&
+           zmq_z85_encode(secret_text, keys->secret_key, LINK_KEY_BYTES) &&
            zmq_curve_public(public_text, secret_text) == 0 && zmq_z85_decode(keys->public_key, public_text);
 }
 
 static bool set_key(void *socket, int option, const uint8_t *key)
 {
-    return zmq_setsockopt(socket, option, key, KEY_BYTES) == 0;
+    return zmq_setsockopt(socket, option, key, LINK_KEY_BYTES) == 0;
 }
 
 static bool encrypt_socket(LinkGuard *guard, void *socket, const char *secret, bool binds)
 {
-    KeyPair server;
-    KeyPair client;
-    if (!derive_keys(secret, "sluice link server", &server) || !derive_keys(secret, "sluice link client", &client))
+    LinkKeys server;
+    LinkKeys client;
+    if (!link_guard_derive_keys(secret, true, &server) || !link_guard_derive_keys(secret, false, &client))
         return false;
-    memcpy(guard->client_key, client.public_key, KEY_BYTES);
+    memcpy(guard->client_key, client.public_key, LINK_KEY_BYTES);
     if (binds)
         return zmq_setsockopt(socket, ZMQ_CURVE_SERVER, &(int){1}, sizeof(int)) == 0 &&
                set_key(socket, ZMQ_CURVE_SECRETKEY, server.secret_key);
@@ -110,7 +105,7 @@ static void authenticate(LinkGuard *guard)
     if (!receive_frames(guard->authenticator, request, COUNT_OF(request)))
         return;
     const Frame *key = &request[ZAP_CLIENT_KEY];
-    bool allowed = key->length == KEY_BYTES && CRYPTO_memcmp(key->bytes, guard->client_key, KEY_BYTES) == 0;
+    bool allowed = key->length == LINK_KEY_BYTES && CRYPTO_memcmp(key->bytes, guard->client_key, LINK_KEY_BYTES) == 0;
 
     void *socket = guard->authenticator;
     zmq_send(socket, "1.0", 3, ZMQ_SNDMORE);

@@ -5,7 +5,19 @@
 #include "common/error.h"
 #include "common/topology.h"
 
+enum {
+    LINK_KEY_BYTES = 32,
+};
+
+typedef struct {
+    uint8_t secret_key[LINK_KEY_BYTES];
+    uint8_t public_key[LINK_KEY_BYTES];
+} LinkKeys;
+
 typedef struct LinkGuard LinkGuard;
+
+/* Each holder of a secret derives the same two pairs: the binder's, and the one that all its peers use. */
+bool link_guard_derive_keys(const char *secret, bool binds, LinkKeys *keys);
 
 /* Call before `socket` binds or connects. It must be the only socket of `context`. */
 LinkGuard *link_guard_start(void *context, void *socket, const Address *address, bool binds, Error *error);

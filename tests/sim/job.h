@@ -1,0 +1,58 @@
+/* One request of a simulation: what is asked, and what has come back. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/memory.h"
+#include "proto/front.pb-c.h"
+
+typedef enum {
+    GRAMMAR_NONE,
+    GRAMMAR_GOOD,
+    GRAMMAR_BAD,
+} JobGrammar;
+
+#define BAD_GRAMMAR_MESSAGE "The grammar has a fault."
+#define FAILURE_MESSAGE "The logits are not numbers."
+
+typedef struct {
+    const int32_t *prompt;
+    int32_t prompt_tokens;
+    int32_t max_new_tokens;
+    uint64_t seed;
+    int32_t salt; /* 0 for none */
+    int64_t priority;
+    bool has_stop_token;
+    int32_t stop_token;
+    JobGrammar grammar;
+    int32_t failing_position; /* the worker fails when it draws this one; 0 for never */
+
+    bool scores_outputs;
+    int32_t first_scored_position; /* of the prompt; 0 for none */
+    int32_t top_count;
+    Pb__Scoring__HiddenStates hidden_states;
+} JobSpec;
+
+/* Everything that a request yields. Each score and hidden state is preceded by its position. */
+typedef struct {
+    ARRAY(int32_t) tokens;
+    ARRAY(float) scores;
+    ARRAY(float) hidden_states;
+    Pb__Finish__Reason reason;
+} Yield;
+
+typedef struct {
+    uint64_t id;
+    JobSpec spec;
+    bool was_cancelled;
+
+    Yield received;
+    int32_t output_count;
+    int32_t cached_tokens;
+    int32_t preemptions;
+    bool is_finished;
+    char *message;
+    uint64_t finish_step; /* the count of steps retired by then */
+} Job;
+
+typedef ARRAY(Job *) JobList; /* by id */

@@ -1,0 +1,176 @@
+/* Random servers under random traffic. `scheduler_random_test FIRST COUNT` runs other seeds, or one again. */
+#include <inttypes.h>
+
+#include "common/arithmetic.h"
+#include "tests/sim/random.h"
+#include "tests/sim/simulation.h"
+#include "tests/unit/expect.h"
+
+enum {
+    DEFAULT_SEED_COUNT = 4000,
+    PROMPT_TOKENS_MAX = 64,
+    NEW_TOKENS_MAX = 56,
+    ACTIONS_MAX = 80,
+    REASON_COUNT = PB__FINISH__REASON__FAILED + 1,
+};
+
+typedef struct {
+    uint64_t seed; /* the one being run */
+    uint64_t end_seed;
+
+    uint64_t finishes[REASON_COUNT];
+    uint64_t preemptions;
+    uint64_t cached_tokens;
+    uint64_t steps;
+} Campaign;
+
+static Setup random_setup(Random *random)
+{
+    static const int32_t page_sizes[] = {1, 2, 3, 4, 16};
+    Setup setup = setup_plain();
+    Pb__Capacity *capacity = &setup.capacity;
+    int32_t pool_tokens = random_between(random, 40, random_one_in(random, 6) ? 1024 : 140);
+    capacity->vocabulary_size = random_between(random, 2, 24);
+    capacity->context_tokens = random_between(random, 80, 256);
+    capacity->page_tokens = page_sizes[random_between(random, 0, COUNT_OF(page_sizes) - 1)];
+    capacity->page_count = 1 + pool_tokens / capacity->page_tokens;
+    capacity->slot_count = random_between(random, 1, 16);
+    capacity->step_tokens = capacity->slot_count + random_between(random, 0, random_one_in(random, 2) ? 16 : 300);
+
+    Options *options = &setup.options;
+    options->chunked_prefill_size = random_one_in(random, 4) ? random_between(random, 1, 32) : 0;
+    options->max_queued_requests = random_one_in(random, 8) ? random_between(random, 1, 6) : 0;
+    options->schedule_policy = random_one_in(random, 3) ? "lpm" : "fcfs";
+    options->enable_priority_scheduling = random_one_in(random, 3);
+    options->schedule_low_priority_values_first = random_one_in(random, 2);
+    options->disable_radix_cache = random_one_in(random, 6);
+    options->disable_overlap_schedule = random_one_in(random, 4);
+
+    setup.rank_count = random_one_in(random, 2) ? 1 : random_between(random, 2, SIMULATED_RANKS_MAX);
+    setup.seed = random->state;
+    setup.delay_ns_max = random_one_in(random, 2) ? 0 : random_between(random, 0, 3 * NS_PER_MS);
+    setup.grammar_ns_max = random_between(random, 0, 20 * NS_PER_MS);
+    return setup;
+}
+
+static void choose_extras(Random *random, JobSpec *spec)
+{
+    static const int64_t priorities[] = {INT64_MIN, 0, 0, 0, 1, INT64_MAX};
+    spec->priority = priorities[random_between(random, 0, COUNT_OF(priorities) - 1)];
+    spec->salt = random_one_in(random, 5) ? random_between(random, 1, 2) : 0;
+    spec->has_stop_token = random_one_in(random, 4);
+    spec->stop_token = random_between(random, -1, 2);
+    if (random_one_in(random, 5))
+        spec->grammar = random_one_in(random, 5) ? GRAMMAR_BAD : GRAMMAR_GOOD;
+    if (random_one_in(random, 20))
+        spec->failing_position = spec->prompt_tokens + random_between(random, 0, 4);
+    spec->scores_outputs = random_one_in(random, 4);
+    if (random_one_in(random, 4))
+        spec->first_scored_position = random_between(random, 1, spec->prompt_tokens + 1);
+    spec->top_count = random_between(random, 0, 2);
+    if (random_one_in(random, 6))
+        spec->hidden_states = random_between(random, PB__SCORING__HIDDEN_STATES__LAST, PB__SCORING__HIDDEN_STATES__ALL);
+}
+
+/* Copies the start of an earlier job's prompt and output, as the next turn of a conversation would. */
+static int32_t continue_earlier_job(Random *random, const JobList *jobs, int32_t *prompt)
+{
+    const Job *job = jobs->items[random_between(random, 0, (int32_t)jobs->count - 1)];
+    int32_t prompt_tokens = job->spec.prompt_tokens;
+    int32_t known = MIN(prompt_tokens + (int32_t)job->received.tokens.count, PROMPT_TOKENS_MAX);
+    int32_t count = random_one_in(random, 2) ? known : random_between(random, 1, known);
+    for (int32_t i = 0; i < count; i++)
+        prompt[i] = i < prompt_tokens ? job->spec.prompt[i] : job->received.tokens.items[i - prompt_tokens];
+    return count;
+}
+
+static void submit_random_jobs(Random *random, Simulation *simulation, int32_t vocabulary_size)
+{
+    const JobList *jobs = &simulation_observations(simulation)->jobs;
+    int32_t prompt[PROMPT_TOKENS_MAX];
+    int32_t count = jobs->count && !random_one_in(random, 3) ? continue_earlier_job(random, jobs, prompt) : 0;
+    int32_t length = count + random_between(random, count ? 0 : 1, random_one_in(random, 4) ? 48 : 8);
+    for (; count < MIN(length, PROMPT_TOKENS_MAX); count++)
+        prompt[count] = random_between(random, 0, vocabulary_size - 1);
+
+    for (int32_t choices = random_one_in(random, 5) ? random_between(random, 2, 4) : 1; choices > 0; choices--) {
+        JobSpec spec = {
+            .prompt = prompt,
+            .prompt_tokens = count,
+            .max_new_tokens = random_between(random, 0, random_one_in(random, 4) ? 2 : NEW_TOKENS_MAX),
+            .seed = (uint64_t)random_between(random, 0, 2),
+        };
+        choose_extras(random, &spec);
+        simulation_submit(simulation, &spec);
+    }
+}
+
+static void act(Random *random, Simulation *simulation, const Setup *setup)
+{
+    int32_t job_count = (int32_t)simulation_observations(simulation)->jobs.count;
+    int32_t choice = random_between(random, 0, 19);
+    if (choice < 3)
+        simulation_cancel(simulation, (uint64_t)random_between(random, MAX(job_count - 6, 0), job_count));
+    else if (choice == 3)
+        simulation_control(simulation, random_between(random, 0, PB__CONTROL__KIND__PROFILE));
+    else if (choice < 10)
+        simulation_run_for(simulation, random_between(random, 0, 12) * NS_PER_MS);
+    else
+        submit_random_jobs(random, simulation, setup->capacity.vocabulary_size);
+}
+
+static void run_seed(Campaign *campaign)
+{
+    Random random = {mix(campaign->seed, 0)};
+    Setup setup = random_setup(&random);
+    Simulation *simulation = simulation_create(&setup);
+    for (int32_t actions = random_between(&random, 1, ACTIONS_MAX); actions > 0; actions--)
+        act(&random, simulation, &setup);
+    simulation_settle(simulation);
+    simulation_control(simulation, PB__CONTROL__KIND__FLUSH_CACHE);
+    simulation_settle(simulation);
+
+    const Observations *seen = simulation_observations(simulation);
+    assert_int_equal(seen->load.cached_tokens, 0);
+    for (size_t id = 0; id < seen->jobs.count; id++)
+        campaign->finishes[seen->jobs.items[id]->received.reason]++;
+    campaign->preemptions += seen->load.preemptions;
+    campaign->cached_tokens += seen->load.prompt_tokens_cached;
+    campaign->steps += seen->load.steps;
+    simulation_destroy(simulation);
+}
+
+static void every_request_gets_what_it_would_alone(void **state)
+{
+    Campaign *campaign = *state;
+    uint64_t seed_count = campaign->end_seed - campaign->seed;
+    for (; campaign->seed < campaign->end_seed; campaign->seed++)
+        run_seed(campaign);
+    print_message("%" PRIu64 " seeds, %" PRIu64 " steps, %" PRIu64 " preemptions, %" PRIu64 " cached tokens\n",
+                  seed_count, campaign->steps, campaign->preemptions, campaign->cached_tokens);
+    if (seed_count < DEFAULT_SEED_COUNT)
+        return;
+    /* The traffic must be hard enough to prove something. */
+    assert_true(campaign->preemptions > seed_count && campaign->cached_tokens > seed_count);
+    for (int reason = 0; reason < REASON_COUNT; reason++)
+        assert_true(campaign->finishes[reason] > seed_count / 10);
+}
+
+static int name_failing_seed(void **state)
+{
+    const Campaign *campaign = *state;
+    if (campaign->seed < campaign->end_seed)
+        print_error("To see this again: scheduler_random_test %" PRIu64 " 1\n", campaign->seed);
+    return 0;
+}
+
+int main(int count, char **arguments)
+{
+    Campaign campaign = {.seed = count > 1 ? strtoull(arguments[1], NULL, 10) : 0};
+    campaign.end_seed = campaign.seed + (count > 2 ? strtoull(arguments[2], NULL, 10) : DEFAULT_SEED_COUNT);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate_setup_teardown(every_request_gets_what_it_would_alone, NULL, name_failing_seed,
+                                                 &campaign),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,327 @@
+#include "tests/sim/simulation.h"
+
+#include "common/arithmetic.h"
+#include "proto/message.h"
+#include "scheduler_proc/state.h"
+#include "tests/sim/fake_front.h"
+#include "tests/sim/fake_worker.h"
+#include "tests/sim/random.h"
+#include "tests/unit/expect.h"
+
+enum {
+    STEPS_WITHOUT_OUTPUT_MAX = 2000, /* more than any prompt here needs, even a row at a time */
+};
+
+typedef struct {
+    int64_t due_ns;
+    uint8_t *bytes;
+    size_t length;
+} Letter;
+
+/* Delivers in order. */
+typedef struct {
+    ARRAY(Letter) letters;
+    size_t delivered;
+} Wire;
+
+typedef struct {
+    FakeWorker *worker;
+    int64_t busy_until_ns;
+    uint64_t reported_steps;
+    Wire results;
+    Wire answers; /* a worker prepares grammars beside its steps, so these may overtake results, or fall behind */
+} Rank;
+
+struct Simulation {
+    Setup setup;
+    Random random;
+    Scheduler *scheduler;
+    FrontLimits limits;
+    Wire from_front;
+    Rank ranks[SIMULATED_RANKS_MAX];
+    Observations seen;
+    size_t last_output_step;
+    Arena inbound;  /* the message that the scheduler is being given */
+    Arena outbound; /* the message that it has just sent */
+};
+
+Setup setup_plain(void)
+{
+    Setup setup = {.capacity = PB__CAPACITY__INIT, .rank_count = 1, .step_ns = NS_PER_MS};
+    options_set_defaults(&setup.options);
+    setup.capacity.vocabulary_size = 1000;
+    setup.capacity.context_tokens = 1 << 20;
+    setup.capacity.page_tokens = 16;
+    setup.capacity.page_count = 4096;
+    setup.capacity.slot_count = 256;
+    setup.capacity.step_tokens = 8192;
+    return setup;
+}
+
+static int64_t wire_due_ns(const Wire *wire)
+{
+    return wire->delivered < wire->letters.count ? wire->letters.items[wire->delivered].due_ns : NO_DEADLINE;
+}
+
+static void post(Simulation *simulation, Wire *wire, const ProtobufCMessage *message, int64_t sent_ns)
+{
+    Letter letter = {
+        .due_ns = sent_ns + random_between(&simulation->random, 0, simulation->setup.delay_ns_max),
+        .bytes = memory_allocate(protobuf_c_message_get_packed_size(message), 1),
+    };
+    letter.length = protobuf_c_message_pack(message, letter.bytes);
+    array_push(&wire->letters, letter);
+}
+
+/* Returns NULL if nothing is due. The message before it is forgotten, so ASan sees anything borrowed from that. */
+static void *collect(Simulation *simulation, Wire *wire, const ProtobufCMessageDescriptor *type)
+{
+    arena_reset(&simulation->inbound);
+    if (wire_due_ns(wire) > simulation->seen.now_ns)
+        return NULL;
+    Letter letter = wire->letters.items[wire->delivered++];
+    void *message = message_unpack(&simulation->inbound, type, letter.bytes, letter.length);
+    free(letter.bytes);
+    return message;
+}
+
+/* What the scheduler sends. Workers act on it at once, and it is their answers that take the time. */
+
+static uint64_t steps_reported_by_all(const Simulation *simulation)
+{
+    uint64_t least = UINT64_MAX;
+    for (int32_t i = 0; i < simulation->setup.rank_count; i++)
+        least = MIN(least, simulation->ranks[i].reported_steps);
+    return least;
+}
+
+static void record_step(Simulation *simulation, const Pb__Step *step)
+{
+    Observations *seen = &simulation->seen;
+    StepRecord record = {.issued_ns = seen->now_ns};
+    for (size_t i = 0; i < step->n_token_counts; i++)
+        record.decode_count += step->token_counts[i] == 0;
+    record.row_count = record.decode_count + (int32_t)step->n_tokens;
+    array_push(&seen->steps, record);
+
+    const Options *options = &simulation->setup.options;
+    uint64_t in_flight = seen->steps.count - steps_reported_by_all(simulation);
+    seen->deepest_flight = MAX(seen->deepest_flight, in_flight);
+    EXPECT(in_flight <= (options->disable_overlap_schedule ? 1 : 2), "too many steps are in flight");
+    EXPECT(options->chunked_prefill_size <= 0 || step->n_tokens <= (size_t)options->chunked_prefill_size,
+           "a step has more prompt rows than --chunked-prefill-size");
+    EXPECT(seen->steps.count - simulation->last_output_step < STEPS_WITHOUT_OUTPUT_MAX, "steps run but nothing comes");
+}
+
+static void run_step(Simulation *simulation, Rank *rank, const Pb__Step *step)
+{
+    int32_t row_count = simulation->seen.steps.items[step->number].row_count;
+    Pb__FromWorker reply = PB__FROM_WORKER__INIT;
+    reply.step_result = fake_worker_run(rank->worker, step, steps_reported_by_all(simulation), &simulation->outbound);
+    rank->busy_until_ns = MAX(rank->busy_until_ns, simulation->seen.now_ns) + simulation->setup.step_ns +
+                          row_count * simulation->setup.row_ns;
+    post(simulation, &rank->results, &reply.base, rank->busy_until_ns);
+}
+
+static void answer(Simulation *simulation, Rank *rank, Pb__Done done)
+{
+    Pb__FromWorker reply = PB__FROM_WORKER__INIT;
+    reply.done = (Pb__Done *[]){&done};
+    reply.n_done = 1;
+    int64_t work_ns = random_between(&simulation->random, 0, simulation->setup.grammar_ns_max);
+    post(simulation, &rank->answers, &reply.base, simulation->seen.now_ns + work_ns);
+}
+
+static void to_workers(void *context, const Pb__ToWorker *sent)
+{
+    Simulation *simulation = context;
+    arena_reset(&simulation->outbound);
+    const Pb__ToWorker *message = message_copy(&simulation->outbound, &sent->base);
+    if (message->step)
+        record_step(simulation, message->step);
+    for (Rank *rank = simulation->ranks; rank < simulation->ranks + simulation->setup.rank_count; rank++) {
+        for (size_t i = 0; i < message->n_prepares; i++)
+            answer(simulation, rank, fake_worker_prepare(rank->worker, message->prepares[i]));
+        if (message->step)
+            run_step(simulation, rank, message->step);
+        for (size_t i = 0; i < message->n_released_grammars; i++)
+            fake_worker_release_grammar(rank->worker, message->released_grammars[i]);
+        if (message->profile)
+            answer(simulation, rank, (Pb__Done){PROTOBUF_C_MESSAGE_INIT(&pb__done__descriptor), .ok = true});
+    }
+}
+
+static void to_front(void *context, const Pb__FromScheduler *sent)
+{
+    Simulation *simulation = context;
+    Observations *seen = &simulation->seen;
+    const Pb__Capacity *capacity = &simulation->setup.capacity;
+    arena_reset(&simulation->outbound);
+    const Pb__FromScheduler *message = message_copy(&simulation->outbound, &sent->base);
+    seen->load = *message->load;
+    assert_in_range(seen->load.used_tokens + seen->load.cached_tokens, 0,
+                    (int64_t)(capacity->page_count - 1) * capacity->page_tokens);
+    assert_in_range(seen->load.running_requests, 0, capacity->slot_count);
+    for (size_t i = 0; i < message->n_outputs; i++) {
+        const Pb__Output *output = message->outputs[i];
+        job_take_output(seen->jobs.items[output->id], output, seen->load.steps, &simulation->limits);
+        simulation->last_output_step = seen->steps.count;
+    }
+    for (size_t i = 0; i < message->n_control_results; i++)
+        ++*(message->control_results[i]->ok ? &seen->controls_granted : &seen->controls_refused);
+}
+
+/* Time */
+
+static void deliver_from_rank(Simulation *simulation, int32_t number, Wire *wire)
+{
+    Rank *rank = &simulation->ranks[number];
+    for (const Pb__FromWorker *message; (message = collect(simulation, wire, &pb__from_worker__descriptor));) {
+        rank->reported_steps += message->step_result != NULL;
+        if (message->n_done && message->done[0]->has_grammar_id)
+            fake_worker_note_answered(rank->worker, message->done[0]->grammar_id);
+        Error error;
+        EXPECT(scheduler_take_from_worker(simulation->scheduler, number, message, simulation->seen.now_ns, &error),
+               "%s", error.message);
+    }
+}
+
+static void take_turn(Simulation *simulation)
+{
+    Error error;
+    for (int32_t i = 0; i < simulation->setup.rank_count; i++) {
+        deliver_from_rank(simulation, i, &simulation->ranks[i].results);
+        deliver_from_rank(simulation, i, &simulation->ranks[i].answers);
+    }
+    const Pb__ToScheduler *message;
+    while ((message = collect(simulation, &simulation->from_front, &pb__to_scheduler__descriptor)))
+        EXPECT(scheduler_take_from_front(simulation->scheduler, message, simulation->seen.now_ns, &error), "%s",
+               error.message);
+    EXPECT(scheduler_advance(simulation->scheduler, simulation->seen.now_ns, &error), "%s", error.message);
+}
+
+static int64_t next_due_ns(const Simulation *simulation)
+{
+    int64_t due_ns = wire_due_ns(&simulation->from_front);
+    for (const Rank *rank = simulation->ranks; rank < simulation->ranks + simulation->setup.rank_count; rank++)
+        due_ns = MIN(due_ns, MIN(wire_due_ns(&rank->results), wire_due_ns(&rank->answers)));
+    return due_ns;
+}
+
+/* The scheduler wakes up late too, and may then find several messages. */
+static void run_until(Simulation *simulation, int64_t end_ns)
+{
+    for (int64_t due_ns; (due_ns = next_due_ns(simulation)) < end_ns;) {
+        int64_t lateness_ns = random_between(&simulation->random, 0, simulation->setup.delay_ns_max);
+        simulation->seen.now_ns = MAX(simulation->seen.now_ns, due_ns + lateness_ns);
+        take_turn(simulation);
+    }
+}
+
+void simulation_run_for(Simulation *simulation, int64_t duration_ns)
+{
+    int64_t end_ns = simulation->seen.now_ns + duration_ns;
+    run_until(simulation, end_ns);
+    simulation->seen.now_ns = MAX(simulation->seen.now_ns, end_ns);
+}
+
+void simulation_settle(Simulation *simulation)
+{
+    run_until(simulation, NO_DEADLINE);
+    const Observations *seen = &simulation->seen;
+    uint64_t token_count = 0;
+    for (size_t id = 0; id < seen->jobs.count; id++) {
+        EXPECT(seen->jobs.items[id]->is_finished, "request %zu never finished", id);
+        token_count += seen->jobs.items[id]->received.tokens.count;
+    }
+    assert_int_equal(seen->load.tokens_generated, token_count);
+    assert_int_equal(seen->controls_granted + seen->controls_refused, seen->controls_sent);
+    assert_true(!seen->load.running_requests && !seen->load.waiting_requests);
+    assert_true(!seen->load.used_tokens && !seen->load.pending_tokens);
+
+    const Scheduler *scheduler = simulation->scheduler;
+    assert_int_equal(page_pool_available_count(scheduler->pool), simulation->setup.capacity.page_count - 1);
+    assert_int_equal(scheduler->free_slots.count, simulation->setup.capacity.slot_count);
+    assert_int_equal(scheduler->requests.count, 0);
+    assert_int_equal(scheduler_deadline_ns(scheduler), NO_DEADLINE);
+    for (int32_t i = 0; i < simulation->setup.rank_count; i++)
+        assert_int_equal(fake_worker_grammar_count(simulation->ranks[i].worker), 0);
+}
+
+/* The front's actions */
+
+const Job *simulation_submit(Simulation *simulation, const JobSpec *spec)
+{
+    Job *job = job_create(simulation->seen.jobs.count, spec);
+    array_push(&simulation->seen.jobs, job);
+    Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
+    message.submits = (Pb__Submit *[]){job_submit(job, &simulation->outbound)};
+    message.n_submits = 1;
+    post(simulation, &simulation->from_front, &message.base, simulation->seen.now_ns);
+    return job;
+}
+
+void simulation_cancel(Simulation *simulation, uint64_t id)
+{
+    if (id < simulation->seen.jobs.count)
+        simulation->seen.jobs.items[id]->was_cancelled = true;
+    Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
+    message.cancels = &id;
+    message.n_cancels = 1;
+    post(simulation, &simulation->from_front, &message.base, simulation->seen.now_ns);
+}
+
+void simulation_control(Simulation *simulation, Pb__Control__Kind kind)
+{
+    Pb__Profile profile = PB__PROFILE__INIT;
+    Pb__Control control = PB__CONTROL__INIT;
+    control.id = (uint64_t)simulation->seen.controls_sent++;
+    control.kind = kind;
+    control.profile = kind == PB__CONTROL__KIND__PROFILE ? &profile : NULL;
+    Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
+    message.controls = (Pb__Control *[]){&control};
+    message.n_controls = 1;
+    post(simulation, &simulation->from_front, &message.base, simulation->seen.now_ns);
+}
+
+Simulation *simulation_create(const Setup *setup)
+{
+    const Pb__Capacity *capacity = &setup->capacity;
+    Simulation *simulation = NEW(Simulation);
+    simulation->setup = *setup;
+    simulation->random = (Random){setup->seed};
+    simulation->limits = (FrontLimits){
+        .vocabulary_size = capacity->vocabulary_size,
+        .request_tokens_max = MIN(capacity->context_tokens, (capacity->page_count - 1) * capacity->page_tokens),
+        .bounds_queue = setup->options.max_queued_requests > 0,
+    };
+    simulation->scheduler = scheduler_create(&simulation->setup.options, capacity, setup->rank_count,
+                                             (SchedulerOutlet){simulation, to_workers, to_front});
+    for (int32_t i = 0; i < setup->rank_count; i++)
+        simulation->ranks[i].worker = fake_worker_create(capacity, &simulation->seen.jobs, i == 0);
+    return simulation;
+}
+
+void simulation_destroy(Simulation *simulation)
+{
+    simulation_settle(simulation);
+    scheduler_destroy(simulation->scheduler);
+    for (Rank *rank = simulation->ranks; rank < simulation->ranks + simulation->setup.rank_count; rank++) {
+        fake_worker_destroy(rank->worker);
+        free(rank->results.letters.items);
+        free(rank->answers.letters.items);
+    }
+    for (size_t id = 0; id < simulation->seen.jobs.count; id++)
+        job_destroy(simulation->seen.jobs.items[id]);
+    free(simulation->seen.jobs.items);
+    free(simulation->seen.steps.items);
+    free(simulation->from_front.letters.items);
+    arena_release(&simulation->inbound);
+    arena_release(&simulation->outbound);
+    free(simulation);
+}
+
+const Observations *simulation_observations(const Simulation *simulation)
+{
+    return &simulation->seen;
+}

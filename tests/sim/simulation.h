@@ -1,0 +1,56 @@
+/* A real scheduler between a fake tokenizer process and fake workers, in simulated time. Messages are packed, delayed
+ * at random and unpacked. Every output is checked against the toy model as it finishes. */
+#pragma once
+
+#include "scheduler_proc/scheduler.h"
+#include "tests/sim/job.h"
+
+enum {
+    SIMULATED_RANKS_MAX = 4,
+};
+
+typedef struct {
+    Options options;
+    Pb__Capacity capacity;
+    int32_t rank_count;
+    uint64_t seed;
+    int32_t delay_ns_max; /* of a message; preparing a grammar takes up to grammar_ns_max more */
+    int32_t grammar_ns_max;
+    int64_t step_ns;
+    int64_t row_ns;
+} Setup;
+
+typedef struct {
+    int64_t issued_ns;
+    int32_t row_count;
+    int32_t decode_count;
+} StepRecord;
+
+/* What tests may look at. */
+typedef struct {
+    int64_t now_ns;
+    JobList jobs;
+    ARRAY(StepRecord) steps;
+    Pb__Load load; /* the latest */
+    uint64_t deepest_flight;
+    int32_t controls_sent;
+    int32_t controls_granted;
+    int32_t controls_refused;
+} Observations;
+
+typedef struct Simulation Simulation;
+
+/* One rank with a roomy pool, default flags, steps of 1 ms and no delays. */
+Setup setup_plain(void);
+
+Simulation *simulation_create(const Setup *setup);
+/* Runs until nothing more happens. Every job must have finished, and every page, slot and grammar have come back. */
+void simulation_settle(Simulation *simulation);
+/* Settles first. */
+void simulation_destroy(Simulation *simulation);
+const Observations *simulation_observations(const Simulation *simulation);
+
+const Job *simulation_submit(Simulation *simulation, const JobSpec *spec);
+void simulation_cancel(Simulation *simulation, uint64_t id);
+void simulation_control(Simulation *simulation, Pb__Control__Kind kind);
+void simulation_run_for(Simulation *simulation, int64_t duration_ns);
