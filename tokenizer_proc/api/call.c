@@ -1,0 +1,274 @@
+#include "tokenizer_proc/api/call.h"
+
+#include <event2/buffer.h>
+
+#include "common/clock.h"
+#include "tokenizer_proc/api/fields.h"
+
+enum {
+    QUICK_BODY_BYTES = 16 << 10,
+    QUICK_REPLY_TOKENS = 4096,
+    STATUS_OK = 200,
+};
+
+static void destroy(Call *call)
+{
+    if (call->generation)
+        generation_stop(call->generation);
+    if (call->endpoint->release)
+        call->endpoint->release(call);
+    if (call->generation)
+        generation_destroy(call->generation);
+    if (call->raw_body)
+        evbuffer_free(call->raw_body);
+    text_buffer_release(&call->out);
+    arena_release(&call->arena);
+    LIST_REMOVE(call, links);
+    call->service->call_count--;
+    free(call);
+}
+
+static void lose_exchange(void *context)
+{
+    Call *call = context;
+    call->exchange = NULL;
+    if (!call->is_held)
+        destroy(call);
+}
+
+void call_hold(Call *call)
+{
+    call->is_held = true;
+}
+
+bool call_resume(Call *call)
+{
+    call->is_held = false;
+    if (call->exchange)
+        return true;
+    destroy(call);
+    return false;
+}
+
+void call_reply(Call *call, const char *content_type)
+{
+    http_reply(call->exchange, STATUS_OK, content_type, &call->out);
+    destroy(call);
+}
+
+void call_reply_json(Call *call)
+{
+    call_reply(call, "application/json");
+}
+
+void call_fail(Call *call, const Error *error)
+{
+    if (error->kind == ERROR_SYSTEM)
+        log_error("A request failed: %s", error->message);
+    Dialect dialect = call->endpoint->dialect;
+    /* SGLang's own streams report even a bad value as an event. A pool may be writing the request of a held call. */
+    bool is_bad_native_stream = dialect == DIALECT_NATIVE && !call->is_held && call->request.is_streamed &&
+                                (error->kind == ERROR_BAD_REQUEST || error->kind == ERROR_UNSUPPORTED);
+    if (http_stream_has_begun(call->exchange) || is_bad_native_stream)
+        failure_end_stream(call->exchange, dialect, error);
+    else
+        failure_reply(call->exchange, dialect, error);
+    lose_exchange(call);
+}
+
+void service_fail_calls(Service *service, const Error *error)
+{
+    for (Call *call = LIST_FIRST(&service->calls), *next; call; call = next) {
+        next = LIST_NEXT(call, links);
+        if (call->exchange)
+            call_fail(call, error);
+    }
+}
+
+static void send_to_pool(Call *call, bool is_quick, void (*run)(void *), void (*done)(void *))
+{
+    call_hold(call);
+    call->job = (Job){.run = run, .done = done, .context = call};
+    work_pool_give(is_quick ? call->service->quick_work : call->service->bulk_work, &call->job);
+}
+
+/* Replies */
+
+JsonWriter call_begin_event(Call *call, const char *name)
+{
+    if (name)
+        text_buffer_format(&call->out, "event: %s\n", name);
+    text_buffer_append(&call->out, TEXT("data: "));
+    JsonWriter writer = {.out = &call->out};
+    json_begin_object(&writer, NULL);
+    return writer;
+}
+
+void call_end_event(JsonWriter *writer)
+{
+    json_end_object(writer);
+    text_buffer_append(writer->out, TEXT("\n\n"));
+}
+
+void call_write_done(Call *call)
+{
+    text_buffer_append(&call->out, TEXT("data: [DONE]\n\n"));
+}
+
+/* Nothing is written for a congested client. Its choices grow meanwhile, and one event later covers all that is new. */
+static void continue_stream(Call *call)
+{
+    bool has_ended = generation_has_ended(call->generation);
+    if (!has_ended && http_stream_is_congested(call->exchange))
+        return;
+    for (size_t i = 0; i < generation_choice_count(call->generation); i++) {
+        Choice *choice = generation_choice(call->generation, i);
+        if (choice->has_news)
+            call->endpoint->write_news(call, choice);
+        choice->has_news = false;
+    }
+    if (has_ended)
+        call->endpoint->write_stream_end(call);
+    if (call->out.length)
+        http_stream_write(call->exchange, text_buffer_view(&call->out));
+    text_buffer_truncate(&call->out, 0);
+    if (has_ended) {
+        http_stream_end(call->exchange);
+        destroy(call);
+    }
+}
+
+static void write_whole_reply(void *context)
+{
+    Call *call = context;
+    if (call->endpoint->write_reply)
+        call->endpoint->write_reply(call, &(JsonWriter){.out = &call->out});
+}
+
+static void send_whole_reply(void *call)
+{
+    if (call_resume(call))
+        call_reply_json(call);
+}
+
+static bool has_small_reply(const Call *call)
+{
+    size_t tokens = 0;
+    for (size_t i = 0; i < generation_choice_count(call->generation); i++) {
+        const Choice *choice = generation_choice(call->generation, i);
+        const Pb__Scoring *scoring = &choice->prompt->scoring;
+        if (scoring->has_prompt_start || scoring->top_count || scoring->n_chosen_tokens || scoring->hidden_states)
+            return false;
+        tokens += choice->tokens.count + 1;
+    }
+    return tokens <= QUICK_REPLY_TOKENS;
+}
+
+static void on_progress(void *context)
+{
+    Call *call = context;
+    const Error *failure = generation_failure(call->generation);
+    if (failure) {
+        call_fail(call, failure);
+    } else if (call->request.is_streamed) {
+        continue_stream(call);
+    } else {
+        generation_stop(call->generation);
+        send_to_pool(call, has_small_reply(call), write_whole_reply, send_whole_reply);
+    }
+}
+
+/* Requests */
+
+static bool prepare_generation(Call *call)
+{
+    for (size_t i = 0; i < call->request.prompt_count && call->pinned_instance >= 0; i++)
+        call->request.prompts[i].instance = call->pinned_instance;
+    if (!request_finish(&call->request, call->model, &call->arena, &call->error))
+        return false;
+    call->generation = generation_create(&call->request, call->model, &call->arena, &call->error);
+    return call->generation != NULL;
+}
+
+void call_generate(Call *call)
+{
+    if ((!call->generation && !prepare_generation(call)) ||
+        !generation_start(call->generation, call->service->generator, call->received_ns, on_progress, call,
+                          &call->error))
+        call_fail(call, &call->error);
+}
+
+static void act(Call *call)
+{
+    if (call->endpoint->act)
+        call->endpoint->act(call);
+    else if (call->generation)
+        call_generate(call);
+    else
+        call_reply_json(call);
+}
+
+static void read_request(void *context)
+{
+    Call *call = context;
+    Text text = {(const char *)evbuffer_pullup(call->raw_body, -1), evbuffer_get_length(call->raw_body)};
+    Json *body;
+    bool ok = fields_parse_body(text, &body, &call->error) && call->endpoint->read(call, body, &call->error) &&
+              (call->request.prompt_count == 0 || prepare_generation(call));
+    if (ok)
+        call->error.kind = ERROR_NONE;
+    json_release(body);
+    evbuffer_free(call->raw_body);
+    call->raw_body = NULL;
+}
+
+static void after_reading(void *context)
+{
+    Call *call = context;
+    if (!call_resume(call))
+        return;
+    if (call->error.kind)
+        call_fail(call, &call->error);
+    else
+        act(call);
+}
+
+static bool read_pinning_header(Call *call)
+{
+    const char *header = http_header(call->exchange, "X-Data-Parallel-Rank");
+    if (!header || !call->endpoint->read)
+        return true;
+    char *end;
+    long instance = strtol(header, &end, 10);
+    if (end == header || *end || instance < 0 || instance >= call->model->instance_count)
+        return error_set(&call->error, ERROR_BAD_REQUEST, "X-Data-Parallel-Rank must be between 0 and %d, got \"%s\".",
+                         call->model->instance_count - 1, header);
+    call->pinned_instance = (int32_t)instance;
+    return true;
+}
+
+void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchange)
+{
+    Call *call = NEW(Call);
+    call->service = service;
+    call->model = service->model;
+    call->endpoint = endpoint;
+    call->exchange = exchange;
+    call->path = http_path(exchange, &call->arena);
+    call->pinned_instance = -1;
+    call->received_unix_seconds = time(NULL);
+    call->received_ns = clock_now_ns();
+    call->state = arena_allocate(&call->arena, 1, endpoint->state_bytes);
+    LIST_INSERT_HEAD(&service->calls, call, links);
+    service->call_count++;
+    http_watch(exchange, (HttpWatcher){.left = lose_exchange, .caught_up = on_progress, .context = call});
+
+    if (!read_pinning_header(call)) {
+        call_fail(call, &call->error);
+    } else if (endpoint->read) {
+        call->raw_body = http_take_body(exchange);
+        send_to_pool(call, evbuffer_get_length(call->raw_body) <= QUICK_BODY_BYTES, read_request, after_reading);
+    } else {
+        act(call);
+    }
+}

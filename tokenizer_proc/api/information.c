@@ -1,0 +1,219 @@
+/* The routes that describe the model, the server and its load. */
+#include "common/arithmetic.h"
+#include "common/clock.h"
+#include "tokenizer_proc/api/endpoints.h"
+
+#define BYTES_PER_GIB 0x1p30
+
+static JsonWriter begin_reply(Call *call)
+{
+    JsonWriter writer = {.out = &call->out};
+    json_begin_object(&writer, NULL);
+    return writer;
+}
+
+static void end_reply(JsonWriter *writer, Call *call)
+{
+    json_end_object(writer);
+    call_reply_json(call);
+}
+
+static void serve_root(Call *call)
+{
+    text_buffer_append_string(&call->out, "\"Sluice is running\"");
+    call_reply_json(call);
+}
+
+const Endpoint root_endpoint = {.act = serve_root};
+
+static void write_model_card(JsonWriter *writer, const Call *call)
+{
+    const char *name = call->model->options->served_model_name;
+    json_write_string(writer, "id", name);
+    json_write_string(writer, "object", "model");
+    json_write_integer(writer, "created", call->service->started_unix_seconds);
+    json_write_string(writer, "owned_by", "sluice");
+    json_write_string(writer, "root", name);
+    json_write_null(writer, "parent");
+    json_write_integer(writer, "max_model_len", call->model->config.context_tokens);
+}
+
+static void serve_models(Call *call)
+{
+    JsonWriter writer = begin_reply(call);
+    json_write_string(&writer, "object", "list");
+    json_begin_array(&writer, "data");
+    json_begin_object(&writer, NULL);
+    write_model_card(&writer, call);
+    json_end_object(&writer);
+    json_end_array(&writer);
+    end_reply(&writer, call);
+}
+
+const Endpoint models_endpoint = {.dialect = DIALECT_OPENAI, .act = serve_models};
+
+static void serve_model(Call *call)
+{
+    Text name = text_slice(call->path, strlen(MODEL_PATH_PREFIX), call->path.length);
+    const char *served = call->model->options->served_model_name;
+    if (!text_is(name, served)) {
+        Error error;
+        error_write(&error, ERROR_NOT_FOUND, "This server has the model \"%s\", not \"%.*s\".", served,
+                    TEXT_ARGUMENTS(name));
+        call_fail(call, &error);
+        return;
+    }
+    JsonWriter writer = begin_reply(call);
+    write_model_card(&writer, call);
+    end_reply(&writer, call);
+}
+
+const Endpoint model_endpoint = {.dialect = DIALECT_OPENAI, .act = serve_model};
+
+static void serve_model_info(Call *call)
+{
+    const ServedModel *model = call->model;
+    const Options *options = model->options;
+    JsonWriter writer = begin_reply(call);
+    json_write_string(&writer, "model_path", options->model_path);
+    json_write_string(&writer, "served_model_name", options->served_model_name);
+    json_write_string(&writer, "tokenizer_path", options->tokenizer_path);
+    json_write_bool(&writer, "is_generation", true);
+    json_write_value(&writer, "preferred_sampling_params", model->preferred_sampling);
+    json_write_string(&writer, "weight_version", options->weight_version);
+    json_write_string(&writer, "load_format", options->load_format);
+    json_write_string(&writer, "reasoning_parser",
+                      model->reasoning_format ? reasoning_format_name(model->reasoning_format) : NULL);
+    json_write_string(&writer, "tool_call_parser", model->tool_format ? tool_format_name(model->tool_format) : NULL);
+    json_write_bool(&writer, "has_image_understanding", false);
+    json_write_bool(&writer, "has_audio_understanding", false);
+    json_write_string(&writer, "model_type", model->config.model_type);
+    json_begin_array(&writer, "architectures");
+    json_write_string(&writer, NULL, model->config.architecture);
+    json_end_array(&writer);
+    end_reply(&writer, call);
+}
+
+const Endpoint model_info_endpoint = {.act = serve_model_info};
+
+/* The flags, with what the instance has worked out in place of those that were left to it. */
+static void write_settings(JsonWriter *writer, const Call *call, const InstanceStatus *instance)
+{
+    Options settings = *call->model->options;
+    settings.device = instance->capacity.device;
+    settings.dtype = instance->capacity.dtype;
+    settings.attention_backend = instance->capacity.attention_backend;
+    settings.context_length = instance->capacity.context_tokens;
+    settings.page_size = instance->capacity.page_tokens;
+    settings.max_running_requests = instance->capacity.slot_count;
+    options_write_json(&settings, writer);
+    json_write_string(writer, "disaggregation_mode", "null");
+}
+
+static void write_internal_state(JsonWriter *writer, const Call *call, const InstanceStatus *instance)
+{
+    const Pb__Capacity *capacity = &instance->capacity;
+    json_begin_object(writer, NULL);
+    write_settings(writer, call, instance);
+    json_write_string(writer, "device_name", capacity->device_name);
+    json_write_real(writer, "last_gen_throughput", instance->tokens_per_second);
+    json_write_integer(writer, "effective_max_running_requests_per_dp", capacity->slot_count);
+    json_begin_object(writer, "memory_usage");
+    json_write_real(writer, "weight", (double)capacity->weight_bytes / BYTES_PER_GIB);
+    json_write_real(writer, "kvcache", (double)capacity->page_bytes * capacity->page_count / BYTES_PER_GIB);
+    json_write_real(writer, "working", (double)capacity->working_bytes / BYTES_PER_GIB);
+    json_write_integer(writer, "token_capacity", instance->kv_tokens);
+    json_end_object(writer);
+    json_end_object(writer);
+}
+
+static void serve_server_info(Call *call)
+{
+    const Engine *engine = call->service->engine;
+    JsonWriter writer = begin_reply(call);
+    write_settings(&writer, call, engine_instance(engine, 0));
+    json_write_string(&writer, "version", SLUICE_VERSION);
+    json_write_string(&writer, "status", "ready");
+    json_write_integer(&writer, "max_total_num_tokens", engine_instance(engine, 0)->kv_tokens);
+    json_write_integer(&writer, "max_req_input_len", call->model->request_tokens_max - 1);
+    json_begin_array(&writer, "internal_states");
+    for (int32_t i = 0; i < call->model->instance_count; i++)
+        write_internal_state(&writer, call, engine_instance(engine, i));
+    json_end_array(&writer);
+    end_reply(&writer, call);
+}
+
+const Endpoint server_info_endpoint = {.act = serve_server_info};
+
+static void serve_load(Call *call)
+{
+    JsonWriter writer = {.out = &call->out};
+    json_begin_array(&writer, NULL);
+    for (int32_t i = 0; i < call->model->instance_count; i++) {
+        const Pb__Load *load = &engine_instance(call->service->engine, i)->load;
+        json_begin_object(&writer, NULL);
+        json_write_integer(&writer, "dp_rank", i);
+        json_write_integer(&writer, "num_reqs", load->running_requests + load->waiting_requests);
+        json_write_integer(&writer, "num_waiting_reqs", load->waiting_requests);
+        json_write_integer(&writer, "num_tokens", load->used_tokens + load->pending_tokens);
+        json_write_integer(&writer, "num_pending_tokens", load->pending_tokens);
+        json_write_real(&writer, "ts_tic", clock_seconds_since(0));
+        json_end_object(&writer);
+    }
+    json_end_array(&writer);
+    call_reply_json(call);
+}
+
+const Endpoint load_endpoint = {.act = serve_load};
+
+static void write_instance_load(JsonWriter *writer, int32_t number, const InstanceStatus *instance)
+{
+    const Pb__Load *load = &instance->load;
+    json_begin_object(writer, NULL);
+    json_write_integer(writer, "dp_rank", number);
+    json_write_integer(writer, "num_running_reqs", load->running_requests);
+    json_write_integer(writer, "num_waiting_reqs", load->waiting_requests);
+    json_write_integer(writer, "num_used_tokens", load->used_tokens);
+    json_write_integer(writer, "num_total_tokens", load->used_tokens + load->pending_tokens);
+    json_write_integer(writer, "max_total_num_tokens", instance->kv_tokens);
+    json_write_integer(writer, "max_running_requests", instance->capacity.slot_count);
+    json_write_real(writer, "token_usage", instance_token_usage(instance));
+    json_write_real(writer, "gen_throughput", instance_throughput(instance));
+    json_write_real(writer, "cache_hit_rate", instance_cache_hit_rate(instance));
+    json_write_real(
+        writer, "utilization",
+        MAX(instance_token_usage(instance), (double)load->running_requests / instance->capacity.slot_count));
+    json_end_object(writer);
+}
+
+static void write_timestamp(JsonWriter *writer, time_t seconds)
+{
+    char text[32];
+    struct tm calendar;
+    strftime(text, sizeof text, "%FT%T+00:00", gmtime_r(&seconds, &calendar));
+    json_write_string(writer, "timestamp", text);
+}
+
+static void serve_loads(Call *call)
+{
+    const char *only = http_query(call->exchange, "dp_rank", &call->arena);
+    int64_t total_tokens = 0;
+    JsonWriter writer = begin_reply(call);
+    write_timestamp(&writer, call->received_unix_seconds);
+    json_write_string(&writer, "version", SLUICE_VERSION);
+    json_begin_array(&writer, "loads");
+    for (int32_t i = 0; i < call->model->instance_count; i++) {
+        const InstanceStatus *instance = engine_instance(call->service->engine, i);
+        if (only && strcmp(only, arena_format(&call->arena, "%d", i)) != 0)
+            continue;
+        write_instance_load(&writer, i, instance);
+        total_tokens += instance->load.used_tokens + instance->load.pending_tokens;
+    }
+    json_end_array(&writer);
+    json_begin_object(&writer, "aggregate"); /* what SGLang's router reads */
+    json_write_integer(&writer, "total_tokens", total_tokens);
+    json_end_object(&writer);
+    end_reply(&writer, call);
+}
+
+const Endpoint loads_endpoint = {.act = serve_loads};

@@ -1,0 +1,365 @@
+#include "tokenizer_proc/generation/generation.h"
+
+#include <search.h>
+#include <sys/queue.h>
+#include <xxhash.h>
+
+#include "common/clock.h"
+#include "tokenizer_proc/generation/request_log.h"
+#include "tokenizer_proc/limits.h"
+
+enum {
+    SHARED_PROMPT_TOKENS_MIN = 64, /* a shorter prompt is computed n times sooner than it is waited for */
+};
+
+/* A choice, and its dealings with the engine. */
+typedef struct {
+    Choice choice;
+    Generation *generation;
+    int32_t ordinal; /* among its prompt's n */
+    uint64_t seed;
+    uint64_t sequence_id; /* 0 until it is submitted */
+    int64_t last_token_ns;
+} Run;
+
+struct Generation {
+    const Request *request;
+    const ServedModel *model;
+    Run *runs;
+    size_t run_count;
+    size_t open_runs;
+    Error failure;
+
+    Generator *generator; /* between start and stop */
+    int64_t received_ns;
+    struct event *changed;
+    void (*on_change)(void *context);
+    void *context;
+    LIST_ENTRY(Generation) links;
+};
+
+struct Generator {
+    struct event_base *loop;
+    Engine *engine;
+    uint64_t random_seed;
+    uint64_t seeds_drawn;
+    LIST_HEAD(, Generation) generations;
+    size_t run_count;
+    void *client_names; /* a tsearch tree of Choice.id */
+    Statistics statistics;
+};
+
+Generator *generator_create(struct event_base *loop, Engine *engine, const Options *options)
+{
+    Generator *generator = NEW(Generator);
+    *generator = (Generator){
+        .loop = loop, .engine = engine, .random_seed = options->random_seed, .statistics = statistics_empty()};
+    return generator;
+}
+
+void generator_destroy(Generator *generator)
+{
+    CHECK(LIST_EMPTY(&generator->generations));
+    free(generator);
+}
+
+const Statistics *generator_statistics(const Generator *generator)
+{
+    return &generator->statistics;
+}
+
+static Text name_choice(const Request *request, size_t prompt_index, int32_t ordinal, Arena *arena)
+{
+    const Prompt *prompt = &request->prompts[prompt_index];
+    Text name = prompt->id.length ? prompt->id : request->id;
+    if (!prompt->id.length && request->prompt_count > 1)
+        name = text_of(arena_format(arena, "%.*s_%zu", TEXT_ARGUMENTS(name), prompt_index));
+    if (prompt->parameters.choice_count > 1)
+        name = text_of(arena_format(arena, "%.*s_%d", TEXT_ARGUMENTS(name), ordinal));
+    return name;
+}
+
+Generation *generation_create(const Request *request, const ServedModel *model, Arena *arena, Error *error)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < request->prompt_count; i++)
+        total += request->prompts[i].parameters.choice_count;
+    Generation *generation = ARENA_NEW(arena, Generation);
+    *generation = (Generation){.request = request, .model = model, .runs = ARENA_ARRAY(arena, Run, total)};
+
+    for (size_t i = 0; i < request->prompt_count; i++) {
+        const Prompt *prompt = &request->prompts[i];
+        for (int32_t ordinal = 0; ordinal < prompt->parameters.choice_count; ordinal++) {
+            size_t index = generation->run_count++;
+            Run *run = &generation->runs[index];
+            *run = (Run){.generation = generation, .ordinal = ordinal};
+            run->choice = (Choice){.model = model,
+                                   .request = request,
+                                   .prompt = prompt,
+                                   .index = index,
+                                   .id = name_choice(request, i, ordinal, arena)};
+            if (!choice_prepare(&run->choice, error)) {
+                generation_destroy(generation);
+                return NULL;
+            }
+        }
+    }
+    generation->open_runs = total;
+    return generation;
+}
+
+void generation_destroy(Generation *generation)
+{
+    CHECK(!generation->generator);
+    for (size_t i = 0; i < generation->run_count; i++)
+        choice_release(&generation->runs[i].choice);
+}
+
+static DeliveryStatistics *delivery_statistics(const Generation *generation)
+{
+    Statistics *statistics = &generation->generator->statistics;
+    return generation->request->is_streamed ? &statistics->streamed : &statistics->whole;
+}
+
+static void count_output(Run *run, const Pb__Output *output, size_t new_tokens)
+{
+    Statistics *statistics = &run->generation->generator->statistics;
+    DeliveryStatistics *delivery = delivery_statistics(run->generation);
+    if (output->has_queued_seconds)
+        histogram_add(&statistics->queued_seconds, output->queued_seconds, 1);
+    if (new_tokens == 0)
+        return;
+    delivery->generated_tokens += new_tokens;
+    int64_t now_ns = clock_now_ns();
+    if (run->last_token_ns)
+        histogram_add(&statistics->between_tokens_seconds,
+                      (double)(now_ns - run->last_token_ns) / NS_PER_SECOND / (double)new_tokens, new_tokens);
+    else
+        histogram_add(&delivery->first_token_seconds, clock_seconds_since(run->generation->received_ns), 1);
+    run->last_token_ns = now_ns;
+}
+
+static void count_finish(const Run *run)
+{
+    const Choice *choice = &run->choice;
+    Statistics *statistics = &run->generation->generator->statistics;
+    DeliveryStatistics *delivery = delivery_statistics(run->generation);
+    delivery->requests++;
+    delivery->prompt_tokens += choice->prompt->tokens.count;
+    statistics->cached_tokens += choice->cached_tokens;
+    statistics->aborted_requests += choice->finish == FINISH_ABORT;
+    statistics->grammar_requests += choice->prompt->parameters.sampling.grammar != NULL;
+    histogram_add(&delivery->request_seconds, choice->seconds, 1);
+    histogram_add(&statistics->prompt_tokens, (double)choice->prompt->tokens.count, 1);
+    histogram_add(&statistics->generated_tokens, (double)choice->tokens.count, 1);
+}
+
+/* For a run whose choice has just finished, however that came about. */
+static void close_run(Run *run)
+{
+    Generation *generation = run->generation;
+    engine_cancel(generation->generator->engine, run->sequence_id);
+    run->choice.seconds = clock_seconds_since(generation->received_ns);
+    generation->open_runs--;
+    if (!generation->request->is_probe)
+        count_finish(run);
+    request_log_finish(&run->choice);
+}
+
+static void announce(const Run *run)
+{
+    const Generation *generation = run->generation;
+    if (generation->open_runs == 0 || (generation->request->is_streamed && run->choice.has_news))
+        event_active(generation->changed, 0, 0);
+}
+
+static void on_output(void *context, const Pb__Output *output);
+
+static void submit(Run *run, int32_t instance)
+{
+    const Prompt *prompt = run->choice.prompt;
+    Pb__Sampling sampling = prompt->parameters.sampling;
+    Pb__Scoring scoring = prompt->scoring;
+    sampling.seed = run->seed;
+
+    Pb__Submit message = PB__SUBMIT__INIT;
+    message.prompt = prompt->tokens.items;
+    message.n_prompt = prompt->tokens.count;
+    message.max_new_tokens = prompt->parameters.max_new_tokens;
+    message.sampling = &sampling;
+    message.scoring = scoring.outputs || scoring.has_prompt_start || scoring.hidden_states ? &scoring : NULL;
+    message.has_cache_salt = prompt->cache_salt.length > 0;
+    message.cache_salt = (ProtobufCBinaryData){prompt->cache_salt.length, (uint8_t *)prompt->cache_salt.bytes};
+    message.priority = prompt->priority;
+    run->choice.instance = engine_submit(run->generation->generator->engine, &message, instance, on_output, run);
+    run->sequence_id = message.id;
+}
+
+/* A long prompt's other choices wait until the first has put it in the prefix cache, and then share its KV. */
+static bool waits_for_first_choice(const Run *run)
+{
+    return run->ordinal > 0 && run->choice.prompt->tokens.count >= SHARED_PROMPT_TOKENS_MIN &&
+           !run->generation->model->options->disable_radix_cache;
+}
+
+static void submit_other_choices(Run *first)
+{
+    for (int32_t i = 1; i < first->choice.prompt->parameters.choice_count; i++)
+        if (!first[i].sequence_id && !first[i].choice.finish)
+            submit(&first[i], first->choice.instance);
+}
+
+static void on_output(void *context, const Pb__Output *output)
+{
+    Run *run = context;
+    Generation *generation = run->generation;
+    size_t old_tokens = run->choice.tokens.count;
+    if (generation->failure.kind || !choice_take_output(&run->choice, output, &generation->failure)) {
+        event_active(generation->changed, 0, 0);
+        return;
+    }
+    if (!generation->request->is_probe)
+        count_output(run, output, run->choice.tokens.count - old_tokens);
+    if (run->ordinal == 0 && old_tokens == 0 && (output->n_tokens || output->finish))
+        submit_other_choices(run);
+    if (run->choice.finish)
+        close_run(run);
+    announce(run);
+}
+
+static size_t abort_matches(Generator *generator, Text name, bool (*matches)(Text id, Text name))
+{
+    size_t count = 0;
+    for (Generation *generation = LIST_FIRST(&generator->generations); generation;
+         generation = LIST_NEXT(generation, links)) {
+        /* Backwards, so that a first choice hands over only to others that go on. */
+        for (size_t i = generation->run_count; i-- > 0 && !generation->request->is_probe;) {
+            Run *run = &generation->runs[i];
+            if (!matches(run->choice.id, name))
+                continue;
+            count++;
+            if (run->choice.finish)
+                continue;
+            choice_abort(&run->choice);
+            close_run(run);
+            announce(run);
+            if (run->ordinal == 0)
+                submit_other_choices(run);
+        }
+    }
+    return count;
+}
+
+void generator_abort(Generator *generator, Text name)
+{
+    if (abort_matches(generator, name, text_equal) == 0)
+        abort_matches(generator, name, text_starts_with);
+}
+
+static int compare_names(const void *left, const void *right)
+{
+    const Text *a = left, *b = right;
+    return a->length != b->length ? (a->length < b->length ? -1 : 1) : memcmp(a->bytes, b->bytes, a->length);
+}
+
+static void release_names(Generation *generation, Generator *generator, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        tdelete(&generation->runs[i].choice.id, &generator->client_names, compare_names);
+}
+
+static bool claim_names(Generation *generation, Generator *generator, Error *error)
+{
+    for (size_t i = 0; i < generation->run_count; i++) {
+        const Text *name = &generation->runs[i].choice.id;
+        const Text **holder = tsearch(name, &generator->client_names, compare_names);
+        CHECK(holder);
+        if (*holder != name) {
+            release_names(generation, generator, i);
+            return error_set(error, ERROR_BAD_REQUEST, "The rid \"%.*s\" is already in flight.", TEXT_ARGUMENTS(*name));
+        }
+    }
+    return true;
+}
+
+static uint64_t draw_seed(Generator *generator, const Run *run)
+{
+    const Parameters *parameters = &run->choice.prompt->parameters;
+    if (parameters->has_seed)
+        return XXH3_64bits_withSeed(&run->ordinal, sizeof run->ordinal, parameters->seed);
+    generator->seeds_drawn += !run->generation->request->is_probe;
+    return XXH3_64bits_withSeed(&generator->seeds_drawn, sizeof generator->seeds_drawn, generator->random_seed);
+}
+
+static void on_changed(evutil_socket_t descriptor, short events, void *context)
+{
+    (void)descriptor, (void)events;
+    Generation *generation = context;
+    generation->on_change(generation->context);
+}
+
+bool generation_start(Generation *generation, Generator *generator, int64_t received_ns,
+                      void (*on_change)(void *context), void *context, Error *error)
+{
+    if (generator->run_count + generation->run_count > OPEN_SEQUENCES_MAX)
+        return error_set(error, ERROR_UNAVAILABLE, "The request queue is full.");
+    if (generation->request->is_named_by_client && !claim_names(generation, generator, error))
+        return false;
+    generation->generator = generator;
+    generation->received_ns = received_ns;
+    generation->on_change = on_change;
+    generation->context = context;
+    generation->changed = event_new(generator->loop, -1, 0, on_changed, generation);
+    CHECK(generation->changed);
+    LIST_INSERT_HEAD(&generator->generations, generation, links);
+    generator->run_count += generation->run_count;
+
+    for (size_t i = 0; i < generation->run_count; i++) {
+        Run *run = &generation->runs[i];
+        run->seed = draw_seed(generator, run);
+        request_log_start(&run->choice);
+        if (!waits_for_first_choice(run))
+            submit(run, run->choice.prompt->instance);
+    }
+    return true;
+}
+
+void generation_stop(Generation *generation)
+{
+    Generator *generator = generation->generator;
+    if (!generator)
+        return;
+    for (size_t i = 0; i < generation->run_count; i++) {
+        Run *run = &generation->runs[i];
+        if (!run->choice.finish) {
+            choice_abort(&run->choice);
+            close_run(run);
+        }
+    }
+    if (generation->request->is_named_by_client)
+        release_names(generation, generator, generation->run_count);
+    event_free(generation->changed);
+    LIST_REMOVE(generation, links);
+    generator->run_count -= generation->run_count;
+    generation->generator = NULL;
+}
+
+const Error *generation_failure(const Generation *generation)
+{
+    return generation->failure.kind ? &generation->failure : NULL;
+}
+
+bool generation_has_ended(const Generation *generation)
+{
+    return generation->open_runs == 0;
+}
+
+size_t generation_choice_count(const Generation *generation)
+{
+    return generation->run_count;
+}
+
+Choice *generation_choice(const Generation *generation, size_t index)
+{
+    return &generation->runs[index].choice;
+}

@@ -1,0 +1,38 @@
+/* A request on its way through the engine: the one layer under every route that generates.
+ *
+ * The Generator holds what open generations share: their names, the source of seeds and the statistics. */
+#pragma once
+
+#include "tokenizer_proc/engine/engine.h"
+#include "tokenizer_proc/generation/choice.h"
+#include "tokenizer_proc/generation/statistics.h"
+
+typedef struct Generator Generator;
+typedef struct Generation Generation;
+
+Generator *generator_create(struct event_base *loop, Engine *engine, const Options *options);
+/* Every generation must have been stopped. */
+void generator_destroy(Generator *generator);
+
+/* Ends the choice with this name or, if there is none, all whose names start with it. They keep their output. */
+void generator_abort(Generator *generator, Text name);
+const Statistics *generator_statistics(const Generator *generator);
+
+/* On any thread. `request` has been through request_finish; it and `arena` must outlast the generation. */
+Generation *generation_create(const Request *request, const ServedModel *model, Arena *arena, Error *error);
+/* On any thread, unless it has started and not yet stopped. */
+void generation_destroy(Generation *generation);
+
+/* `on_change` comes from the event loop: once the generation has ended or failed and, if it is streamed, whenever a
+ * choice has news. It may stop and destroy the generation. */
+bool generation_start(Generation *generation, Generator *generator, int64_t received_ns,
+                      void (*on_change)(void *context), void *context, Error *error);
+/* Cancels what still runs. From here on the choices do not change, and any thread may read them. May be repeated. */
+void generation_stop(Generation *generation);
+
+/* One choice's failure is that of all. NULL if there has been none. */
+const Error *generation_failure(const Generation *generation);
+bool generation_has_ended(const Generation *generation);
+
+size_t generation_choice_count(const Generation *generation);
+Choice *generation_choice(const Generation *generation, size_t index);

@@ -1,0 +1,68 @@
+/* What is to be generated, in no protocol's terms. Every route that generates builds one of these. All that it points
+ * to lives in the arena of whoever built it. */
+#pragma once
+
+#include "proto/request.pb-c.h"
+#include "tokenizer_proc/served_model.h"
+
+typedef struct {
+    int32_t *items;
+    size_t count;
+} TokenList;
+
+typedef struct {
+    Text *items;
+    size_t count;
+} TextList;
+
+typedef struct {
+    Pb__Sampling sampling; /* less the seed and the stop tokens, which are made from what follows */
+    bool has_seed;
+    uint64_t seed;
+    int32_t choice_count;
+    int32_t max_new_tokens;
+    const char *limit_field; /* the field that set max_new_tokens; NULL for a default, which shrinks to fit */
+
+    TokenList stop_tokens;
+    TextList stop_strings;
+    TextList stop_regexes;
+    bool ignore_eos;
+    bool no_stop_trim;
+    bool skip_special_tokens;
+    int32_t stream_interval;
+} Parameters;
+
+typedef struct {
+    TokenList tokens;
+    Parameters parameters;
+    Pb__Scoring scoring;
+    Text id; /* the client's name for this prompt; if empty, it is named after the request */
+    Text cache_salt;
+    int64_t priority;
+    int32_t instance; /* -1 leaves it to the router */
+} Prompt;
+
+typedef struct {
+    Prompt *prompts;
+    size_t prompt_count;
+    Text id;
+    bool is_named_by_client; /* then no other open request may have used the same names */
+    bool is_streamed;
+    bool is_probe; /* the server's own: left out of logs and metrics */
+    /* The special tokens that these parsers read stay in the text. */
+    const ReasoningFormat *reasoning_format;
+    const ToolFormat *tool_format;
+} Request;
+
+/* Plain sampling of one choice, to the end of the context. */
+Prompt prompt_default(void);
+
+/* `prefix` and as many random hexadecimal digits, at most 32. */
+Text request_random_id(Arena *arena, const char *prefix, int digits);
+
+/* One token from each instance. */
+Request request_probe(const ServedModel *model, Arena *arena);
+
+/* Checks the request against the model and the limits, fits each prompt's lengths to the context and completes its
+ * stop tokens. */
+bool request_finish(Request *request, const ServedModel *model, Arena *arena, Error *error);

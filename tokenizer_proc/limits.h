@@ -1,0 +1,22 @@
+/* Bounds on what a client may send, beyond those of common/limits.h. docs/api.md lists them. */
+#pragma once
+
+enum {
+    HEADER_BYTES_MAX = 64 << 10,
+    BODY_BYTES_MAX = 64 << 20,
+    BODY_VALUES_MAX = 16 << 20,    /* a parsed value takes some 40 times the room of its shortest text */
+    BODY_CONTAINERS_MAX = 1 << 20, /* and an array or object 300 times */
+    OPEN_REQUESTS_MAX = 16384,
+    OPEN_SEQUENCES_MAX = 1 << 20,
+
+    /* For one request. A sequence is one of the n choices of one prompt. */
+    CHOICES_MAX = 1024,
+    SEQUENCES_MAX = 65536,
+    SUBMITTED_BYTES_MAX = 256 << 20, /* prompts at 4 bytes a token, grammars and stops, over all sequences */
+    REPORTED_VALUES_MAX = 1 << 28,   /* logprobs and hidden states, over all sequences */
+    TOOLS_MAX = 1024,
+
+    /* For one prompt. */
+    GRAMMAR_BYTES_MAX = 1 << 20,
+    NAME_BYTES_MAX = 1024, /* rid, model, cache_salt */
+};
