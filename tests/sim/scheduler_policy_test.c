@@ -88,6 +88,46 @@ static void followers_take_over_a_prefix_whose_leader_is_cancelled(void **state)
     simulation_destroy(simulation);
 }
 
+static void output_does_not_attach_to_a_promise_that_may_be_withdrawn(void **state)
+{
+    (void)state;
+    Setup setup = setup_plain();
+    setup.options.chunked_prefill_size = 1;
+    Simulation *simulation = simulation_create(&setup);
+    const Job *writer = SUBMIT(simulation, .own_tokens = 1, .spec.max_new_tokens = 200);
+    simulation_run_for(simulation, 100 * NS_PER_MS);
+    int32_t prompt[64] = {writer->spec.prompt[0]};
+    for (size_t i = 1; i < COUNT_OF(prompt); i++)
+        prompt[i] = writer->received.tokens.items[i - 1];
+    const Job *promiser =
+        simulation_submit(simulation, &(JobSpec){.prompt = prompt, .prompt_tokens = COUNT_OF(prompt)});
+    simulation_run_for(simulation, 3 * NS_PER_MS);
+    simulation_cancel(simulation, writer->id);
+    simulation_run_for(simulation, 3 * NS_PER_MS);
+    simulation_cancel(simulation, promiser->id);
+    simulation_settle(simulation);
+    assert_int_equal(simulation_observations(simulation)->load.cached_tokens, 0);
+    simulation_destroy(simulation);
+}
+
+static void a_prompt_preempted_within_a_page_reports_each_position_once(void **state)
+{
+    (void)state;
+    Setup setup = setup_plain();
+    setup.capacity.slot_count = 1;
+    setup.options.chunked_prefill_size = 36;
+    setup.options.enable_priority_scheduling = true;
+    Simulation *simulation = simulation_create(&setup);
+    const Job *job = SUBMIT(simulation, .own_tokens = 200,
+                            .spec = {.first_scored_position = 1, .hidden_states = PB__SCORING__HIDDEN_STATES__ALL});
+    simulation_run_for(simulation, NS_PER_MS / 2);
+    SUBMIT(simulation, .own_tokens = 1, .spec.priority = 1);
+    simulation_settle(simulation);
+    assert_int_equal(job->preemptions, 1);
+    assert_int_equal(simulation_observations(simulation)->load.prompt_tokens_computed, 200 + 2 * 36 % 16 + 1);
+    simulation_destroy(simulation);
+}
+
 static void a_batch_that_just_fits_the_pool_runs_at_once(void **state)
 {
     (void)state;
@@ -290,6 +330,8 @@ int main(void)
         cmocka_unit_test(a_lone_request_starts_at_once_and_runs_two_steps_deep),
         cmocka_unit_test(a_prefix_that_arrives_many_times_at_once_is_computed_once),
         cmocka_unit_test(followers_take_over_a_prefix_whose_leader_is_cancelled),
+        cmocka_unit_test(output_does_not_attach_to_a_promise_that_may_be_withdrawn),
+        cmocka_unit_test(a_prompt_preempted_within_a_page_reports_each_position_once),
         cmocka_unit_test(a_batch_that_just_fits_the_pool_runs_at_once),
         cmocka_unit_test(an_overloaded_pool_stays_busy_without_thrashing),
         cmocka_unit_test(full_steps_are_whole_tiles_and_streams_ride_in_each),
