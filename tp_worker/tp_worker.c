@@ -5,7 +5,7 @@
 #include "common/clock.h"
 #include "proto/link.h"
 #include "tp_worker/rank.h"
-#include "tp_worker/step/engine.h"
+#include "tp_worker/step/runner.h"
 
 enum {
     DEFAULT_GRAPH_ROWS = 256,
@@ -23,7 +23,7 @@ typedef struct {
     Rank rank;
     Grammars *grammars;
     Trace *trace;
-    Engine *engine; /* NULL until Start */
+    Runner *runner; /* NULL until Start */
     int32_t pending_grammars;
     bool is_done;
 } Worker;
@@ -85,7 +85,7 @@ static bool start(Worker *worker, const Pb__Start *order, Error *error)
     Rank *rank = &worker->rank;
     if (!rank_complete(rank, order->page_count, error))
         return false;
-    EngineConfig config = {
+    RunnerConfig config = {
         .backend = rank->backend,
         .model = &rank->model,
         .buffers = &rank->buffers,
@@ -99,8 +99,8 @@ static bool start(Worker *worker, const Pb__Start *order, Error *error)
         .context = worker,
     };
     int64_t start_ns = clock_now_ns();
-    worker->engine = engine_create(&config, error);
-    if (!worker->engine)
+    worker->runner = runner_create(&config, error);
+    if (!worker->runner)
         return false;
     if (rank->backend->capture && worker->topology->rank == 0)
         log_info("Warmed up%s in %.2f s", config.graph_rows ? " and captured graphs" : "",
@@ -137,7 +137,7 @@ static bool report_grammars(Worker *worker, Error *error)
 
 static bool profile(Worker *worker, const Pb__Profile *order, Error *error)
 {
-    if (!engine_drain(worker->engine, error))
+    if (!runner_drain(worker->runner, error))
         return false;
     Error refusal;
     bool ok = order->start ? trace_start(worker->trace, order->folder, order->step_count, &refusal)
@@ -149,15 +149,15 @@ static bool obey(Worker *worker, const Pb__ToWorker *message, Error *error)
 {
     if (message->shut_down) {
         worker->is_done = true;
-        return !worker->engine || engine_drain(worker->engine, error);
+        return !worker->runner || runner_drain(worker->runner, error);
     }
-    if ((message->start != NULL) == (worker->engine != NULL))
+    if ((message->start != NULL) == (worker->runner != NULL))
         return error_set(error, ERROR_SYSTEM, "The scheduler must send Start first, and only once.");
     if (message->start && !start(worker, message->start, error))
         return false;
     for (size_t i = 0; i < message->n_prepares; i++)
         prepare_grammar(worker, message->prepares[i]);
-    if (message->step && !engine_launch(worker->engine, message->step, error))
+    if (message->step && !runner_launch(worker->runner, message->step, error))
         return false;
     for (size_t i = 0; i < message->n_released_grammars; i++)
         grammars_release(worker->grammars, message->released_grammars[i]);
@@ -167,7 +167,7 @@ static bool obey(Worker *worker, const Pb__ToWorker *message, Error *error)
 /* A step can be over in less time than a sleeping thread takes to wake, so the worker spins while one is in flight. */
 static bool wait_for_work(Worker *worker, Error *error)
 {
-    if (worker->engine && engine_is_busy(worker->engine)) {
+    if (worker->runner && runner_is_busy(worker->runner)) {
         sched_yield();
         return true;
     }
@@ -180,7 +180,7 @@ static bool wait_for_work(Worker *worker, Error *error)
 static bool serve(Worker *worker, Error *error)
 {
     while (!worker->is_done) {
-        if ((worker->engine && !engine_poll(worker->engine, error)) || !report_grammars(worker, error))
+        if ((worker->runner && !runner_poll(worker->runner, error)) || !report_grammars(worker, error))
             return false;
         ProtobufCMessage *message;
         LinkStatus status =
@@ -221,7 +221,7 @@ static void close_worker(Worker *worker)
 {
     if (worker->link)
         link_close(worker->link);
-    engine_destroy(worker->engine);
+    runner_destroy(worker->runner);
     trace_destroy(worker->trace);
     if (worker->grammars)
         grammars_destroy(worker->grammars);

@@ -1,4 +1,4 @@
-#include "tp_worker/step/engine.h"
+#include "tp_worker/step/runner.h"
 
 #include "tests/unit/tp_worker/queued_backend.h"
 #include "tests/unit/tp_worker/scratch.h"
@@ -14,13 +14,13 @@ enum {
     OWN_PAGES = 400,     /* a page is one token, so that a step can have more page writes than fit */
 };
 
-/* An engine on a small random model, the next step for it, and all that it has reported. */
+/* A runner on a small random model, the next step for it, and all that it has reported. */
 typedef struct {
     Options options;
     Topology topology;
     Rank rank;
     Trace *trace;
-    Engine *engine;
+    Runner *runner;
 
     Arena arena;
     ARRAY(Pb__Admission *) admissions;
@@ -80,7 +80,7 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue)
     enlarge_weights(&rank->model.manifest);
 
     rig->trace = trace_create(0, 0);
-    EngineConfig engine = {backend,
+    RunnerConfig runner = {backend,
                            &rank->model,
                            &rank->buffers,
                            rig->trace,
@@ -91,14 +91,14 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue)
                            .groups_prefixes = true,
                            .report = keep_result,
                            .context = rig};
-    rig->engine = engine_create(&engine, &error);
-    assert_succeeds(rig->engine, &error);
+    rig->runner = runner_create(&runner, &error);
+    assert_succeeds(rig->runner, &error);
     return rig;
 }
 
 static void rig_destroy(Rig *rig)
 {
-    engine_destroy(rig->engine);
+    runner_destroy(rig->runner);
     trace_destroy(rig->trace);
     rank_close(&rig->rank);
     for (size_t i = 0; i < rig->results.count; i++)
@@ -155,14 +155,14 @@ static void launch(Rig *rig)
     MOVE_FIELD(&step, rig, followers);
     MOVE_FIELD(&step, rig, tokens);
     Error error;
-    assert_succeeds(engine_launch(rig->engine, &step, &error), &error);
+    assert_succeeds(runner_launch(rig->runner, &step, &error), &error);
 }
 
 static const Pb__StepResult *run_step(Rig *rig)
 {
     launch(rig);
     Error error;
-    assert_succeeds(engine_drain(rig->engine, &error), &error);
+    assert_succeeds(runner_drain(rig->runner, &error), &error);
     return rig->results.items[rig->results.count - 1];
 }
 

@@ -1,5 +1,5 @@
 /* Runs steps on the device, up to STEPS_IN_FLIGHT_MAX at a time. A step is one upload, the forward pass, the head, one
- * download and a fence. Results are reported in order. After any failure, the engine is good only for engine_destroy.
+ * download and a fence. Results are reported in order. After any failure, the runner is good only for runner_destroy.
  */
 #pragma once
 
@@ -8,7 +8,7 @@
 #include "tp_worker/step/sampler.h"
 #include "tp_worker/trace.h"
 
-typedef struct Engine Engine;
+typedef struct Runner Runner;
 
 /* Everything is borrowed, and has its memory. */
 typedef struct {
@@ -25,18 +25,18 @@ typedef struct {
     /* The result is valid during the call. */
     bool (*report)(void *context, Pb__StepResult *result, Error *error);
     void *context;
-} EngineConfig;
+} RunnerConfig;
 
 /* Warms the device up and captures graphs. All ranks must do so together. */
-Engine *engine_create(const EngineConfig *config, Error *error);
-void engine_destroy(Engine *engine);
+Runner *runner_create(const RunnerConfig *config, Error *error);
+void runner_destroy(Runner *runner);
 
 /* Queues a step. It waits for earlier ones, and reports them, only where it must: for room, for the tokens that masks
  * depend on, and between passes of the head. */
-bool engine_launch(Engine *engine, const Pb__Step *step, Error *error);
+bool runner_launch(Runner *runner, const Pb__Step *step, Error *error);
 
 /* Reports the steps that have finished. Never blocks. */
-bool engine_poll(Engine *engine, Error *error);
+bool runner_poll(Runner *runner, Error *error);
 /* Waits for all steps in flight, and reports them. */
-bool engine_drain(Engine *engine, Error *error);
-bool engine_is_busy(const Engine *engine);
+bool runner_drain(Runner *runner, Error *error);
+bool runner_is_busy(const Runner *runner);

@@ -1,0 +1,286 @@
+#include "tp_worker/step/runner.h"
+
+#include <inttypes.h>
+#include <sched.h>
+
+#include "common/arithmetic.h"
+#include "common/clock.h"
+#include "tp_worker/step/graphs.h"
+#include "tp_worker/step/readout.h"
+
+enum {
+    WARM_UP_ROWS = 1024,
+};
+
+/* A step between its launch and its report. */
+typedef struct {
+    const Staging *staging;
+    int32_t start_fence; /* placed only while tracing */
+    int32_t end_fence;
+    Arena arena;
+    Readout *readout;
+    TracedStep traced;
+    bool is_traced;
+} Flight;
+
+struct Runner {
+    RunnerConfig config;
+    Backend *backend;
+    const Batch *batch;
+    OpList forward;
+    OpList head;
+    SlotTable slots;
+    Graphs graphs;
+    Flight flights[STEPS_IN_FLIGHT_MAX];
+    uint64_t launched_steps;
+    uint64_t reported_steps;
+};
+
+static Flight *flight_of(Runner *runner, uint64_t step_number)
+{
+    return &runner->flights[step_number % STEPS_IN_FLIGHT_MAX];
+}
+
+static bool upload_input(Runner *runner, const Flight *flight, size_t start, size_t end, Error *error)
+{
+    return runner->backend->upload(runner->backend, runner->config.buffers->input + start,
+                                   flight->staging->input + start, end - start, error);
+}
+
+static bool run(Runner *runner, OpList ops, Shape shape, const LogitPass *logits, Error *error)
+{
+    return runner->backend->run(runner->backend, ops, &(Launch){runner->batch, shape, logits}, error);
+}
+
+/* Reporting */
+
+bool runner_is_busy(const Runner *runner)
+{
+    return runner->reported_steps < runner->launched_steps;
+}
+
+static bool report_oldest(Runner *runner, Error *error)
+{
+    int64_t start_ns = clock_now_ns();
+    Flight *flight = flight_of(runner, runner->reported_steps);
+    readout_gather(flight->readout);
+    Pb__StepResult result = readout_result(flight->readout);
+    result.number = runner->reported_steps++;
+    if (!runner->config.report(runner->config.context, &result, error))
+        return false;
+    trace_span(runner->config.trace, "report", start_ns);
+    if (flight->is_traced)
+        trace_step(runner->config.trace, &flight->traced,
+                   runner->backend->seconds_between(runner->backend, flight->start_fence, flight->end_fence));
+    return true;
+}
+
+bool runner_poll(Runner *runner, Error *error)
+{
+    while (runner_is_busy(runner)) {
+        const Flight *oldest = flight_of(runner, runner->reported_steps);
+        FenceStatus status = runner->backend->poll_fence(runner->backend, oldest->end_fence, error);
+        if (status == FENCE_PENDING)
+            return true;
+        if (status == FENCE_FAILED)
+            return error_prefix(error, "Step %" PRIu64 " failed", runner->reported_steps);
+        if (!report_oldest(runner, error))
+            return false;
+    }
+    return true;
+}
+
+static bool wait_until_in_flight(Runner *runner, uint64_t most_steps, Error *error)
+{
+    while (runner_poll(runner, error)) {
+        if (runner->launched_steps - runner->reported_steps <= most_steps)
+            return true;
+        sched_yield();
+    }
+    return false;
+}
+
+bool runner_drain(Runner *runner, Error *error)
+{
+    return wait_until_in_flight(runner, 0, error);
+}
+
+/* Waits for the step that is being launched, as far as it has been queued, so that its staging can be used again. */
+static bool catch_up(Runner *runner, Error *error)
+{
+    return runner_drain(runner, error) && backend_finish(runner->backend, error);
+}
+
+/* Launching */
+
+static bool send_excess_page_writes(Runner *runner, const Flight *flight, const StepPlan *plan, Error *error)
+{
+    const BatchLimits *limits = &runner->batch->limits;
+    OpList begin_step = {runner->forward.items, 1};
+    while (!step_plan_fits(plan, limits)) {
+        size_t bytes = step_plan_pack_page_writes(plan, limits, (StepInput *)flight->staging->input);
+        if (!upload_input(runner, flight, 0, bytes, error) ||
+            !run(runner, begin_step, (Shape){1, .has_short = true}, NULL, error) || !catch_up(runner, error))
+            return false;
+    }
+    return true;
+}
+
+/* A mask follows from the previous step's token. The device is running this step's forward pass meanwhile. */
+static bool upload_masks(Runner *runner, const HeadPass *pass, Error *error)
+{
+    if (pass->mask_count == 0)
+        return true;
+    if (!runner_drain(runner, error))
+        return false;
+    int64_t start_ns = clock_now_ns();
+    const StepBuffers *buffers = runner->config.buffers;
+    grammars_fill_masks(runner->config.sampling.grammars, pass->matchers, pass->masks, pass->mask_count);
+    trace_span(runner->config.trace, "masks", start_ns);
+    size_t bytes = (size_t)pass->mask_count * buffers->mask_words * sizeof *buffers->masks;
+    return runner->backend->upload(runner->backend, buffers->masks, buffers->staged_masks, bytes, error);
+}
+
+static bool run_pass(Runner *runner, const Flight *flight, const HeadPass *pass, Error *error)
+{
+    Backend *backend = runner->backend;
+    int32_t rows = pass->logits.row_count;
+    if (rows == 0)
+        return true;
+    if (!upload_masks(runner, pass, error))
+        return false;
+    int64_t start_ns = clock_now_ns();
+    const Tensor *hidden = runner->config.model->hidden_states;
+    bool ok = run(runner, runner->head, (Shape){.rows = rows}, &pass->logits, error) &&
+              backend->download(backend, flight->staging->output, pass->logits.results, pass->output_bytes, error) &&
+              (!pass->wants_hidden_states || backend->download(backend, flight->staging->hidden_states, hidden->data,
+                                                               rows * tensor_row_bytes(hidden), error));
+    trace_span(runner->config.trace, "head", start_ns);
+    return ok;
+}
+
+static bool run_later_passes(Runner *runner, const Flight *flight, size_t offset, Error *error)
+{
+    while (readout_has_rows(flight->readout)) {
+        if (!catch_up(runner, error))
+            return false;
+        readout_gather(flight->readout);
+        HeadPass pass = readout_pack(flight->readout, offset);
+        if (!upload_input(runner, flight, offset, pass.input_end, error) || !run_pass(runner, flight, &pass, error))
+            return false;
+    }
+    return true;
+}
+
+static bool queue_step(Runner *runner, Flight *flight, const StepPlan *plan, int64_t start_ns, Error *error)
+{
+    if (!send_excess_page_writes(runner, flight, plan, error))
+        return false;
+    size_t step_bytes = step_plan_pack(plan, &runner->batch->limits, (StepInput *)flight->staging->input);
+    HeadPass first_pass = readout_pack(flight->readout, step_bytes);
+    trace_span(runner->config.trace, "plan", start_ns);
+
+    start_ns = clock_now_ns();
+    if (!upload_input(runner, flight, 0, first_pass.input_end, error) ||
+        !graphs_run(&runner->graphs, runner->backend, runner->forward, runner->batch, step_plan_shape(plan), error))
+        return false;
+    trace_span(runner->config.trace, "forward", start_ns);
+    return run_pass(runner, flight, &first_pass, error) && run_later_passes(runner, flight, step_bytes, error);
+}
+
+static bool launch(Runner *runner, const Pb__Step *step, Error *error)
+{
+    int64_t start_ns = clock_now_ns();
+    Backend *backend = runner->backend;
+    Flight *flight = flight_of(runner, step->number);
+    arena_reset(&flight->arena);
+    StepPlan plan;
+    if (!step_plan_make(&plan, &runner->slots, step, runner->config.groups_prefixes, &flight->arena, error))
+        return error_prefix(error, "The scheduler's plan is wrong");
+    flight->readout = readout_create(&plan, runner->config.buffers, flight->staging,
+                                     runner->config.model->hidden_states, &flight->arena);
+    flight->traced = (TracedStep){step->number, plan.counts, start_ns};
+    flight->is_traced = trace_is_on(runner->config.trace);
+    return (!flight->is_traced || backend->place_fence(backend, flight->start_fence, error)) &&
+           (plan.counts.rows == 0 || queue_step(runner, flight, &plan, start_ns, error)) &&
+           backend->place_fence(backend, flight->end_fence, error);
+}
+
+bool runner_launch(Runner *runner, const Pb__Step *step, Error *error)
+{
+    if (step->number != runner->launched_steps)
+        return error_set(error, ERROR_SYSTEM, "The scheduler sent step %" PRIu64 " in place of step %" PRIu64 ".",
+                         step->number, runner->launched_steps);
+    if (!wait_until_in_flight(runner, STEPS_IN_FLIGHT_MAX - 1, error))
+        return false;
+    if (!launch(runner, step, error))
+        return error_prefix(error, "Step %" PRIu64, step->number);
+    runner->launched_steps++;
+    return true;
+}
+
+/* Starting */
+
+/* Runs every stage of the head once, on a padding row. */
+static bool warm_up_head(Runner *runner, const Flight *flight, Error *error)
+{
+    const StepBuffers *buffers = runner->config.buffers;
+    size_t offset = ROUND_UP(sizeof(StepInput), sizeof(LogitRow));
+    *(LogitRow *)(flight->staging->input + offset) = (LogitRow){
+        .token = TOKEN_DRAW, .temperature = 1, .top_p = 0.5f, .repetition_penalty = 1, .mask = -1, .scored = true};
+    LogitPass pass = {.row_count = 1,
+                      .adjusts = true,
+                      .truncates = true,
+                      .scores_rows = true,
+                      .rows = (const LogitRow *)(buffers->input + offset),
+                      .results = (LogitResult *)buffers->output};
+    return upload_input(runner, flight, offset, offset + sizeof(LogitRow), error) &&
+           run(runner, runner->head, (Shape){.rows = 1}, &pass, error);
+}
+
+/* A backend that captures is one that loads kernels and connects ranks on first use. No request should wait for that.
+ */
+static bool warm_up(Runner *runner, Error *error)
+{
+    const RunnerConfig *config = &runner->config;
+    const Flight *flight = &runner->flights[0];
+    const BatchLimits *limits = &runner->batch->limits;
+    Shape large = {MIN(WARM_UP_ROWS, limits->rows), true, true, config->groups_prefixes};
+    size_t bytes = step_plan_pack(&(StepPlan){0}, limits, (StepInput *)flight->staging->input);
+    return upload_input(runner, flight, 0, bytes, error) && run(runner, runner->forward, large, NULL, error) &&
+           warm_up_head(runner, flight, error) &&
+           (config->graph_rows == 0 || graphs_capture(&runner->graphs, runner->backend, runner->forward, runner->batch,
+                                                      config->graph_rows, config->groups_prefixes, error)) &&
+           backend_finish(runner->backend, error);
+}
+
+Runner *runner_create(const RunnerConfig *config, Error *error)
+{
+    Runner *runner = NEW(Runner);
+    runner->config = *config;
+    runner->backend = config->backend;
+    runner->batch = &config->buffers->batch;
+    runner->forward = program_forward(config->model->program);
+    runner->head = program_head(config->model->program);
+    runner->slots =
+        (SlotTable){runner->batch->limits, config->page_count, config->context_tokens, .sampling = config->sampling};
+    slot_table_start(&runner->slots);
+    for (int32_t i = 0; i < STEPS_IN_FLIGHT_MAX; i++)
+        runner->flights[i] = (Flight){&config->buffers->staging[i], .start_fence = 2 * i, .end_fence = 2 * i + 1};
+
+    if (!runner->backend->capture || warm_up(runner, error))
+        return runner;
+    runner_destroy(runner);
+    return NULL;
+}
+
+void runner_destroy(Runner *runner)
+{
+    if (!runner)
+        return;
+    for (int32_t i = 0; i < STEPS_IN_FLIGHT_MAX; i++)
+        arena_release(&runner->flights[i].arena);
+    slot_table_release(&runner->slots);
+    free(runner->graphs.shapes.items);
+    free(runner);
+}
