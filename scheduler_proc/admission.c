@@ -84,10 +84,9 @@ static void count_reserve(Admission *admission)
         admission->reserved_pages += pages_to_reserve(scheduler, request, (int32_t)request->table.pages.count);
 }
 
-void admission_begin(Admission *admission, Scheduler *scheduler)
+void admission_gather(Admission *admission)
 {
-    admission->scheduler = scheduler;
-    admission->candidate_count = admission->next = 0;
+    const Scheduler *scheduler = admission->scheduler;
     Request *request = TAILQ_FIRST(&scheduler->waiting);
     if (!request || (!scheduler->free_slots.count && !find_outranked(scheduler, request)))
         return;
@@ -112,11 +111,13 @@ static bool try_to_start(Admission *admission, Request *request, PrefixMatch mat
     return true;
 }
 
-Request *admission_start_next(Admission *admission)
+Request *admission_start_next(Admission *admission, const Request *rival)
 {
     Scheduler *scheduler = admission->scheduler;
     while (admission->next < admission->candidate_count) {
         Request *request = admission->candidates[admission->next];
+        if (rival && request->priority <= rival->priority)
+            break;
         PrefixMatch match = page_pool_match(scheduler->pool, request_reusable_prefix(request));
         if (match.more_is_promised) {
             admission->next++;

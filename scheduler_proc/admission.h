@@ -13,7 +13,7 @@ enum {
     ADMISSION_CANDIDATES_MAX = 512, /* how far into the queue one step looks */
 };
 
-/* One step's pass over the waiting queue. */
+/* One step's pass over the waiting queue. It begins zeroed, but for `scheduler`. */
 typedef struct {
     Scheduler *scheduler;
     Request *candidates[ADMISSION_CANDIDATES_MAX];
@@ -22,9 +22,10 @@ typedef struct {
     int64_t reserved_pages;
 } Admission;
 
-void admission_begin(Admission *admission, Scheduler *scheduler);
-/* Starts the next request and returns it, or NULL if none can start in this step. */
-Request *admission_start_next(Admission *admission);
+/* Without this, there are no candidates. */
+void admission_gather(Admission *admission);
+/* Starts the next request and returns it, or NULL if none can start. It must outrank `rival`, unless that is NULL. */
+Request *admission_start_next(Admission *admission, const Request *rival);
 
 /* Turns away the requests at the end of a queue that is longer than --max-queued-requests. */
 void admission_trim_queue(Scheduler *scheduler);

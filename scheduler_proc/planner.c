@@ -77,34 +77,38 @@ static void add_chunk(Scheduler *scheduler, Step *step, Request *request, int32_
     issue_rows(scheduler, step, request, count);
 }
 
-static void continue_prompts(Scheduler *scheduler, Step *step, int32_t row_budget)
+static void start_prompts(Admission *admission, Step *step, int32_t row_budget, const Request *rival)
 {
-    for (Request *request = TAILQ_FIRST(&scheduler->running), *next; request; request = next) {
-        next = TAILQ_NEXT(request, queue_entry);
-        if (!is_decoding(request) && step->row_count < row_budget)
-            add_chunk(scheduler, step, request, row_budget);
+    Request *request;
+    while (step->row_count < row_budget && (request = admission_start_next(admission, rival))) {
+        step_add_admission(step, request);
+        add_chunk(admission->scheduler, step, request, row_budget);
     }
 }
 
-static void start_prompts(Scheduler *scheduler, Step *step, int32_t row_budget)
+/* A prompt under way goes before the waiting ones, but for those of a higher priority, which may also preempt it. */
+static void add_prompts(Admission *admission, Step *step, int32_t row_budget)
 {
-    Admission admission;
-    admission_begin(&admission, scheduler);
-    Request *request;
-    while (step->row_count < row_budget && (request = admission_start_next(&admission))) {
-        step_add_admission(step, request);
-        add_chunk(scheduler, step, request, row_budget);
+    for (Request *request = TAILQ_FIRST(&admission->scheduler->running), *next; request; request = next) {
+        if (!is_decoding(request))
+            start_prompts(admission, step, row_budget, request);
+        if (request->state != REQUEST_RUNNING)
+            break;
+        next = TAILQ_NEXT(request, queue_entry);
+        if (!is_decoding(request) && step->row_count < row_budget)
+            add_chunk(admission->scheduler, step, request, row_budget);
     }
+    start_prompts(admission, step, row_budget, NULL);
 }
 
 void planner_fill(Scheduler *scheduler, Step *step)
 {
     bool has_room = add_decodes(scheduler, step);
     size_t decode_count = step->sequences.count;
-    int32_t row_budget = choose_row_budget(scheduler, step->row_count);
-    continue_prompts(scheduler, step, row_budget);
-    if (has_room && scheduler->waiting_count)
-        start_prompts(scheduler, step, row_budget);
+    Admission admission = {.scheduler = scheduler};
+    if (has_room)
+        admission_gather(&admission);
+    add_prompts(&admission, step, choose_row_budget(scheduler, step->row_count));
 
     /* Last, so that no sequence reads what another writes in the same step. */
     for (size_t i = decode_count; i < step->sequences.count; i++) {

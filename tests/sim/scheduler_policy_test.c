@@ -294,6 +294,22 @@ static void a_higher_priority_pushes_out_a_lower_one(void **state)
     }
 }
 
+static void a_higher_priority_does_not_wait_for_a_long_prompt(void **state)
+{
+    (void)state;
+    Setup setup = setup_plain();
+    setup.options.chunked_prefill_size = 128;
+    setup.options.enable_priority_scheduling = true;
+    Simulation *simulation = simulation_create(&setup);
+    const Job *slow = SUBMIT(simulation, .own_tokens = 100 * 128);
+    simulation_run_for(simulation, NS_PER_MS / 2);
+    const Job *urgent = SUBMIT(simulation, .own_tokens = 10, .spec.priority = 1);
+    simulation_settle(simulation);
+    assert_int_equal(urgent->finish_step, 3);
+    assert_int_equal(slow->preemptions, 0);
+    simulation_destroy(simulation);
+}
+
 static void a_full_queue_turns_away_only_what_cannot_start_or_wait(void **state)
 {
     (void)state;
@@ -341,6 +357,7 @@ int main(void)
         cmocka_unit_test(a_flush_is_refused_under_way_and_granted_right_after_a_finish),
         cmocka_unit_test(the_policy_decides_between_the_oldest_and_the_longest_hit),
         cmocka_unit_test(a_higher_priority_pushes_out_a_lower_one),
+        cmocka_unit_test(a_higher_priority_does_not_wait_for_a_long_prompt),
         cmocka_unit_test(a_full_queue_turns_away_only_what_cannot_start_or_wait),
         cmocka_unit_test(a_slow_grammar_holds_up_nobody_else),
     };
