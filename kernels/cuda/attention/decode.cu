@@ -6,14 +6,13 @@
 #include "kernels/cuda/attention/kernels.cuh"
 #include "kernels/cuda/attention/letters.cuh"
 #include "kernels/cuda/attention/rotation.cuh"
-#include "kernels/cuda/attention/slice_attention.cuh"
+#include "kernels/cuda/attention/slice_copiers.cuh"
 
 namespace
 {
 
 constexpr int WARPS = PAGE_TOKENS / SLICE_TOKENS;
 constexpr int THREADS = WARPS * WARP;
-constexpr int STAGES = 3;
 
 /* The rows of Shared.heads, after the queries. */
 constexpr int NEW_KEY = BUNDLE_HEADS;
@@ -30,16 +29,15 @@ constexpr int blocks_per_sm(int head_width)
 
 template <int WIDTH>
 union Slice {
-    struct {
-        SharedTile<SLICE_TOKENS, WIDTH> keys, values;
-    } page;
+    PageSlice<WIDTH> page;
     SliceResult<WIDTH> result; /* after a segment's last page */
 };
 
-template <int WIDTH>
+template <int WIDTH, typename Copier>
 struct Shared {
-    Slice<WIDTH> ring[STAGES][WARPS];
+    Slice<WIDTH> ring[DECODE_STAGES][WARPS];
     SharedTile<NEW_VALUE + 1, WIDTH> heads;
+    typename Copier::State copiers[WARPS];
 };
 
 template <typename T>
@@ -47,18 +45,13 @@ struct Arguments {
     Layer<T> layer;
     Plan plan;
     const int *page_table;
-    bool queries_are_rotated;
 };
-
-__device__ int own_warp()
-{
-    return threadIdx.x / WARP;
-}
 
 /* Walks the block's pages ahead of the arithmetic. What a request needs was loaded during the one before. */
 template <typename T, int WIDTH>
 struct PageReader {
     const Arguments<T> &arguments;
+    const int first_token = uniform_warp() * SLICE_TOKENS;
     Segment rest, following;
     int page;
 
@@ -68,19 +61,11 @@ struct PageReader {
     {
     }
 
-    __device__ void request_next(Slice<WIDTH> &slice)
+    template <typename Copier>
+    __device__ void request_next(Copier &copier, PageSlice<WIDTH> &slice, int stage)
     {
-        const Layer<T> &layer = arguments.layer;
-        const int first_token = own_warp() * SLICE_TOKENS, tokens = rest.tokens - first_token;
-        if (tokens > 0) {
-            const T *keys = layer.cached(page, rest.kv_head, first_token);
-            const T *values = keys + layer.kv_heads * (PAGE_TOKENS * WIDTH);
-            const uint64_t policy = read_once_policy();
-            slice.page.keys.template request<WARP>([&](int row) { return keys + row * WIDTH; }, tokens, policy);
-            slice.page.values.template request<WARP>([&](int row) { return values + row * WIDTH; }, tokens, policy);
-        }
-        commit_requests();
-
+        copier.request(slice, stage, arguments.layer, arguments.layer.first_pool_row(page, rest.kv_head) + first_token,
+                       rest.tokens - first_token);
         rest.table_index++;
         rest.tokens -= PAGE_TOKENS;
         if (rest.tokens <= 0) {
@@ -124,7 +109,7 @@ struct NewHead {
     {
         const Layer<T> &layer = arguments.layer;
         HeadShare<T, WIDTH> head = plain.rotated(angles, layer.query_norm, weight, layer.norm_epsilon);
-        if (slot == NEW_VALUE || (slot < NEW_KEY && arguments.queries_are_rotated))
+        if (slot == NEW_VALUE)
             head = plain;
         if (slot > NEW_VALUE)
             return;
@@ -135,15 +120,19 @@ struct NewHead {
     }
 };
 
-/* The page was requested before the new token was in it. */
+/* The page was requested before the new token was in it, and the values after that token may be NaN. */
 template <int WIDTH>
-__device__ void insert_new_token(Slice<WIDTH> &slice, int token, SharedTile<NEW_VALUE + 1, WIDTH> &heads)
+__device__ void insert_new_token(PageSlice<WIDTH> &slice, int token, SharedTile<NEW_VALUE + 1, WIDTH> &heads)
 {
-    const int piece = threadIdx.x % WARP;
-    if (piece < WIDTH / 8) {
-        slice.page.keys.piece(token, piece) = heads.piece(NEW_KEY, piece);
-        slice.page.values.piece(token, piece) = heads.piece(NEW_VALUE, piece);
-    }
+    constexpr int PIECES = WIDTH / 8;
+    const int piece = threadIdx.x % PIECES, own_row = threadIdx.x % WARP / PIECES;
+    const uint4 key = heads.piece(NEW_KEY, piece), value = heads.piece(NEW_VALUE, piece);
+    if (own_row == 0)
+        slice.keys.piece(token, piece) = key;
+#pragma unroll
+    for (int row = own_row; row < SLICE_TOKENS; row += WARP / PIECES)
+        if (row >= token)
+            slice.values.piece(row, piece) = row == token ? value : uint4{};
     __syncwarp();
 }
 
@@ -173,12 +162,11 @@ __device__ void finish_segment(const Arguments<T> &arguments, const Segment &seg
     }
 }
 
-template <typename T, int WIDTH>
-__global__ void __maxnreg__(SM_THREAD_REGISTERS / blocks_per_sm(WIDTH))
-    decode(const __grid_constant__ Arguments<T> arguments)
+template <typename T, int WIDTH, typename Copier>
+__device__ void decode_segments(const Arguments<T> &arguments, const typename Copier::Map &pool)
 {
-    extern __shared__ __align__(128) char memory[];
-    auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
+    extern __shared__ __align__(1024) char memory[];
+    auto &shared = *reinterpret_cast<Shared<WIDTH, Copier> *>(memory);
     let_next_start();
     Segment segment = arguments.plan.segments[1 + blockIdx.x];
     if (segment.tokens == 0) {
@@ -188,31 +176,33 @@ __global__ void __maxnreg__(SM_THREAD_REGISTERS / blocks_per_sm(WIDTH))
         return;
     }
 
+    const int warp = uniform_warp();
     NewHead<T, WIDTH> new_head(arguments);
     PageReader<T, WIDTH> reader(arguments, segment);
+    Copier copier(pool, shared.copiers[warp]);
+    int stage = 0;
+    auto refill = [&] {
+        reader.request_next(copier, shared.ring[stage][warp].page, stage);
+        stage = stage + 1 == DECODE_STAGES ? 0 : stage + 1;
+    };
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES; stage++)
-        reader.request_next(shared.ring[stage][own_warp()]);
+    for (int i = 0; i < DECODE_STAGES; i++)
+        refill();
     Segment next = arguments.plan.segments[segment.next];
     wait_for_previous();
     new_head.load(segment);
     new_head.store(segment, shared.heads);
     __syncthreads();
 
-    for (int stage = 0;;) {
-        auto refill = [&] {
-            reader.request_next(shared.ring[stage][own_warp()]);
-            stage = stage + 1 == STAGES ? 0 : stage + 1;
-        };
+    while (true) {
         SliceAttention<T, WIDTH> attention(shared.heads);
         for (int tokens = segment.tokens;; tokens -= PAGE_TOKENS) {
-            Slice<WIDTH> &slice = shared.ring[stage][own_warp()];
-            const int visible = tokens - own_warp() * SLICE_TOKENS;
-            wait_for_requests<STAGES - 1>();
-            __syncwarp();
+            Slice<WIDTH> &slice = shared.ring[stage][warp];
+            const int visible = tokens - warp * SLICE_TOKENS;
+            copier.wait(stage);
             if (visible > 0) {
                 if (segment.new_kv_index >= 0 && visible <= SLICE_TOKENS)
-                    insert_new_token(slice, visible - 1, shared.heads);
+                    insert_new_token(slice.page, visible - 1, shared.heads);
                 attention.attend(slice.page.keys, slice.page.values, visible, arguments.layer.scale);
             }
             __syncwarp();
@@ -220,11 +210,12 @@ __global__ void __maxnreg__(SM_THREAD_REGISTERS / blocks_per_sm(WIDTH))
                 break;
             refill();
         }
-        attention.leave(shared.ring[stage][own_warp()].result);
+        attention.leave(shared.ring[stage][warp].result);
         __syncthreads();
         if (next.tokens == 0)
             return finish_segment<true>(arguments, segment, shared.ring[stage]);
 
+        copier.after_writing_slice();
         new_head.load(next);
         finish_segment<false>(arguments, segment, shared.ring[stage]);
         segment = next;
@@ -235,6 +226,28 @@ __global__ void __maxnreg__(SM_THREAD_REGISTERS / blocks_per_sm(WIDTH))
     }
 }
 
+template <typename T, int WIDTH, typename Copier>
+__global__ void __maxnreg__(SM_THREAD_REGISTERS / blocks_per_sm(WIDTH))
+    decode([[maybe_unused]] const __grid_constant__ typename Copier::Map pool,
+           [[maybe_unused]] const __grid_constant__ Arguments<T> arguments)
+{
+    if constexpr (COMPILING_FOR_HOPPER || !std::is_same_v<Copier, EngineCopier>)
+        decode_segments<T, WIDTH, Copier>(arguments, pool);
+}
+
+template <typename Copier>
+bool run_decode(const LayerStep &step, Error *error)
+{
+    return with_head_type(step.op.spec, [&](auto zero, auto width) {
+        using T = decltype(zero);
+        const Grid grid = {dim3(step.plan.decode_blocks), THREADS, sizeof(Shared<width, Copier>)};
+        const Arguments<T> arguments = {Layer<T>(step.op), step.plan, step.batch.page_table};
+        typename Copier::Map pool;
+        return Copier::describe(&pool, step.op, error) &&
+               launch(step.context, decode<T, width, Copier>, grid, error, pool, arguments);
+    });
+}
+
 } // namespace
 
 int decode_blocks(const Context &context, int head_width)
@@ -242,13 +255,12 @@ int decode_blocks(const Context &context, int head_width)
     return context.sm_count * blocks_per_sm(head_width);
 }
 
-bool run_decode(const LayerStep &step, Error *error)
+bool run_decode_ampere(const LayerStep &step, Error *error)
 {
-    return with_head_type(step.op.spec, [&](auto zero, auto width) {
-        using T = decltype(zero);
-        const Layer<T> layer(step.op);
-        const Grid grid = {dim3(step.plan.decode_blocks), THREADS, sizeof(Shared<width>)};
-        const Arguments<T> arguments = {layer, step.plan, step.batch.page_table, step.route.shares_prefixes};
-        return launch(step.context, decode<T, width>, grid, error, arguments);
-    });
+    return run_decode<LaneCopier>(step, error);
+}
+
+bool run_decode_hopper(const LayerStep &step, Error *error)
+{
+    return run_decode<EngineCopier>(step, error);
 }

@@ -12,19 +12,19 @@ struct LayerStep {
     Route route;
 };
 
-struct PrefillKernel {
-    int (*tile_rows)(int head_width);
-    bool (*run)(const LayerStep &step, Error *error);
-};
+/* Norms, rotates and stores the keys and values of the rows that decode will not see. Values past the end of those
+ * sequences become zeros, so that prefill can multiply whole pages. */
+bool run_store_kv(const LayerStep &step, Error *error);
 
-extern const PrefillKernel PREFILL_MMA;
-extern const PrefillKernel PREFILL_WGMMA;
+int prefill_ampere_tile_rows(int head_width);
+bool run_prefill_ampere(const LayerStep &step, Error *error);
 
-/* Rotates in place the queries that prefill will read, and stores the keys and values of the rows that decode will
- * not see. Values past the end of those sequences become zeros, so that prefill can multiply whole pages. */
-bool run_prepare(const LayerStep &step, Error *error);
+int prefill_hopper_tile_rows(int head_width);
+bool run_prefill_hopper(const LayerStep &step, Error *error);
 
+/* Writes the outputs of the long sequences whose keys were split between tiles. */
 bool run_merge(const LayerStep &step, Error *error);
 
 int decode_blocks(const Context &context, int head_width);
-bool run_decode(const LayerStep &step, Error *error);
+bool run_decode_ampere(const LayerStep &step, Error *error);
+bool run_decode_hopper(const LayerStep &step, Error *error);

@@ -66,6 +66,13 @@ struct Layer {
     }
 };
 
+/* Describes the KV pool to the copy engine, with the rows that Layer::first_pool_row counts. */
+inline bool describe_pool(CUtensorMap *map, const AttentionOp &op, int tile_rows, Error *error)
+{
+    const int width = op.spec.head_width;
+    return describe_tiles(map, op.kv->data, uint64_t(op.kv->rows) * (op.kv->columns / width), width, tile_rows, error);
+}
+
 /* Calls `body` with a value of the spec's type, and its head width as a constant. The fast kernels must support it. */
 template <typename Body>
 bool with_head_type(const AttentionSpec &spec, Body body)
@@ -74,6 +81,13 @@ bool with_head_type(const AttentionSpec &spec, Body body)
         return spec.head_width == 64 ? body(zero, std::integral_constant<int, 64>())
                                      : body(zero, std::integral_constant<int, 128>());
     });
+}
+
+/* The shuffle tells the compiler that this is the same across the warp, so what follows from it stays in uniform
+ * registers. */
+__device__ inline int uniform_warp()
+{
+    return __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
 }
 
 /* The last of `count` ascending items whose key is at most `wanted`. The first one's is. */

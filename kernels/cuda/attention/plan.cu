@@ -226,10 +226,13 @@ __device__ Deal choose_deal(const DecodePlanner &planner, int rows)
 {
     /* A page takes a block about as long as collecting this many letters. */
     constexpr float LETTERS_PER_PAGE = 8;
+    /* Up to here, waiting for even one letter takes longer than the pages that it would save. */
+    constexpr int UNSPLIT_PAGES = 3;
     const int blocks = planner.plan.decode_blocks;
     const int pages = planner.bundles * block_sum(rows, [&](int row) { return planner.own_pages(row); });
     const int longest = block_max(rows, [&](int row) { return planner.own_pages(row); });
-    const int run_pages = max(max(1, DIVIDE_UP(pages, blocks)), int(ceilf(sqrtf(longest / LETTERS_PER_PAGE))));
+    const int quickest = longest <= UNSPLIT_PAGES ? longest : int(ceilf(sqrtf(longest / LETTERS_PER_PAGE)));
+    const int run_pages = max(max(1, DIVIDE_UP(pages, blocks)), quickest);
 
     /* A second segment costs a block more than one more page does, so a small batch gives each block only one. */
     if (rows * planner.bundles <= blocks)

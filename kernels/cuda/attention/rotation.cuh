@@ -40,7 +40,8 @@ struct HeadShare {
         reinterpret_cast<uint4 *>(head)[threadIdx.x % LANES + LANES] = high;
     }
 
-    /* The whole warp calls this together. `weight` is read only if `normed`. */
+    /* The whole warp calls this together. `weight` is read only if `normed`. The roundings are spelled out, so that
+     * every inlined copy gives the same bits. */
     __device__ HeadShare rotated(const AngleShare<WIDTH> &angles, bool normed, const HeadShare &weight,
                                  float epsilon) const
     {
@@ -49,8 +50,8 @@ struct HeadShare {
             float squares = 0;
 #pragma unroll
             for (int i = 0; i < PIECE_VALUES; i++)
-                squares += x.at[i] * x.at[i] + y.at[i] * y.at[i];
-            const float inverse_rms = rsqrtf(warp_sum<LANES>(squares) / WIDTH + epsilon);
+                squares = __fadd_rn(squares, __fmaf_rn(x.at[i], x.at[i], __fmul_rn(y.at[i], y.at[i])));
+            const float inverse_rms = rsqrtf(__fmaf_rn(warp_sum<LANES>(squares), 1.0f / WIDTH, epsilon));
             const Floats x_weight = unpack(weight.low), y_weight = unpack(weight.high);
 #pragma unroll
             for (int i = 0; i < PIECE_VALUES; i++) {
@@ -61,8 +62,8 @@ struct HeadShare {
         Floats new_x, new_y;
 #pragma unroll
         for (int i = 0; i < PIECE_VALUES; i++) {
-            new_x.at[i] = x.at[i] * angles.cosines.at[i] - y.at[i] * angles.sines.at[i];
-            new_y.at[i] = y.at[i] * angles.cosines.at[i] + x.at[i] * angles.sines.at[i];
+            new_x.at[i] = __fmaf_rn(x.at[i], angles.cosines.at[i], -__fmul_rn(y.at[i], angles.sines.at[i]));
+            new_y.at[i] = __fmaf_rn(y.at[i], angles.cosines.at[i], __fmul_rn(x.at[i], angles.sines.at[i]));
         }
         return {pack(new_x), pack(new_y)};
     }

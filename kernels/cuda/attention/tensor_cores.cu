@@ -10,6 +10,15 @@ namespace
 /* Each SM reads through one half of L2, and queries and outputs pass through it too. */
 constexpr int CACHE_BYTES_FOR_KV = 8 << 20;
 
+struct Kernels {
+    int (*tile_rows)(int head_width);
+    bool (*prefill)(const LayerStep &step, Error *error);
+    bool (*decode)(const LayerStep &step, Error *error);
+};
+
+constexpr Kernels HOPPER = {prefill_hopper_tile_rows, run_prefill_hopper, run_decode_hopper};
+constexpr Kernels AMPERE = {prefill_ampere_tile_rows, run_prefill_ampere, run_decode_ampere};
+
 /* Hands out the workspace in order. With no memory behind it, it only measures. */
 struct Carver {
     uintptr_t next;
@@ -22,9 +31,9 @@ struct Carver {
     }
 };
 
-Plan lay_out(const Context &context, const AttentionSpec &spec, const PrefillKernel &prefill, Carver &workspace)
+Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &kernels, Carver &workspace)
 {
-    const int group = spec.query_heads / spec.kv_heads, tile_rows = prefill.tile_rows(spec.head_width);
+    const int group = spec.query_heads / spec.kv_heads, tile_rows = kernels.tile_rows(spec.head_width);
     Plan plan = {};
     plan.query_heads = spec.query_heads;
     plan.kv_heads = spec.kv_heads;
@@ -78,39 +87,38 @@ bool supports_hopper(const Context &context, const AttentionSpec &spec, Error *e
     return supports_ampere(context, spec, error);
 }
 
-template <const PrefillKernel &PREFILL>
+template <const Kernels &KERNELS>
 size_t workspace_bytes(const Context &context, const AttentionSpec &spec)
 {
     Carver measure = {0};
-    lay_out(context, spec, PREFILL, measure);
+    lay_out(context, spec, KERNELS, measure);
     return measure.next;
 }
 
-template <const PrefillKernel &PREFILL>
+template <const Kernels &KERNELS>
 bool plan(const Context &context, const AttentionSpec &spec, const Launch &step, void *workspace, Error *error)
 {
     Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
-    return plan_step(context, lay_out(context, spec, PREFILL, carver), *step.batch, choose_route(context, step.shape),
+    return plan_step(context, lay_out(context, spec, KERNELS, carver), *step.batch, choose_route(context, step.shape),
                      error);
 }
 
-template <const PrefillKernel &PREFILL>
+template <const Kernels &KERNELS>
 bool run(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
 {
     Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
     const Route route = choose_route(context, step.shape);
-    const LayerStep layer = {context, op, *step.batch, step.shape.rows, lay_out(context, op.spec, PREFILL, carver),
+    const LayerStep layer = {context, op, *step.batch, step.shape.rows, lay_out(context, op.spec, KERNELS, carver),
                              route};
-    if (route.prefills && !(run_prepare(layer, error) && PREFILL.run(layer, error)))
-        return false;
-    if (step.shape.has_long && route.splits_keys && !run_merge(layer, error))
-        return false;
-    return !route.decodes || run_decode(layer, error);
+    const bool prefills_sequences = step.shape.has_long || context.deterministic;
+    return (!prefills_sequences || run_store_kv(layer, error)) && (!route.prefills || KERNELS.prefill(layer, error)) &&
+           (!prefills_sequences || !route.splits_keys || run_merge(layer, error)) &&
+           (!route.decodes || KERNELS.decode(layer, error));
 }
 
 } // namespace
 
-const AttentionBackend HOPPER_ATTENTION = {"hopper", supports_hopper, workspace_bytes<PREFILL_WGMMA>,
-                                           plan<PREFILL_WGMMA>, run<PREFILL_WGMMA>};
-const AttentionBackend AMPERE_ATTENTION = {"ampere", supports_ampere, workspace_bytes<PREFILL_MMA>, plan<PREFILL_MMA>,
-                                           run<PREFILL_MMA>};
+const AttentionBackend HOPPER_ATTENTION = {"hopper", supports_hopper, workspace_bytes<HOPPER>, plan<HOPPER>,
+                                           run<HOPPER>};
+const AttentionBackend AMPERE_ATTENTION = {"ampere", supports_ampere, workspace_bytes<AMPERE>, plan<AMPERE>,
+                                           run<AMPERE>};

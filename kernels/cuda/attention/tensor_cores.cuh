@@ -1,10 +1,10 @@
-/* The fast attention backends, for 16-bit heads of 64 or 128. They differ only in their prefill kernel.
+/* The fast attention backends, for 16-bit heads of 64 or 128.
  *
- * A layer of short sequences is one kernel, `decode`. Long sequences take `prepare` (norm, rotation and KV write),
+ * A layer of short sequences is one kernel, `decode`. Long sequences take `store_kv`,
  * then `prefill`, then `merge` for those whose keys were split between blocks. A prefix group is prefill work too:
  * its rows attend to the shared pages together, and `decode` blends that with each sequence's own pages.
  *
- * In deterministic mode every row goes through `prepare` and `prefill`, unsplit. Key tiles begin at fixed positions
+ * In deterministic mode every row goes through `store_kv` and `prefill`, unsplit. Key tiles begin at fixed positions
  * and a masked key adds an exact zero, so a row's arithmetic depends on nothing but its own sequence. */
 #pragma once
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/attention/plan.cuh"
+#include "kernels/cuda/attention/rotation.cuh"
 #include "kernels/cuda/attention/shared_tile.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 
@@ -29,6 +30,32 @@ struct WarpRows {
     __device__ int visible_keys(const Tile &tile, int half, int first_key) const
     {
         return min(tile.first_position + own_token(half) + 1, tile.end_key) - first_key;
+    }
+
+    /* Norms and rotates the warp's own rows in place. */
+    template <typename T, int ROWS, int WIDTH>
+    __device__ void rotate(const Layer<T> &layer, const Tile &tile, SharedTile<ROWS, WIDTH> &queries) const
+    {
+        constexpr int LANES = HEAD_LANES<WIDTH>, AT_ONCE = WARP / LANES, PASSES = WARP_ROWS / AT_ONCE;
+        const unsigned own_row = threadIdx.x % WARP / LANES, piece = threadIdx.x % LANES;
+        AngleShare<WIDTH> angles[PASSES];
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int token = first_token[pass * AT_ONCE / 8] + pass * AT_ONCE % 8 + own_row;
+            angles[pass].load(layer.angles(tile.first_row + min(token, tile.rows - 1)));
+        }
+        HeadShare<T, WIDTH> weight = {};
+        if (layer.query_norm)
+            weight.load(layer.query_norm);
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            const unsigned row = first_row + pass * AT_ONCE + own_row;
+            uint4 &low = queries.piece(row, piece), &high = queries.piece(row, piece + LANES);
+            const auto head =
+                HeadShare<T, WIDTH>{low, high}.rotated(angles[pass], layer.query_norm, weight, layer.norm_epsilon);
+            low = head.low;
+            high = head.high;
+        }
     }
 
     /* The warp's own rows of `staging` are overwritten, so that memory gets whole lines. */

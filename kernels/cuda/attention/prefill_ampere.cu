@@ -89,6 +89,8 @@ __device__ void attend_tile(Shared<WIDTH> &shared, const Layer<T> &layer, const 
     __syncthreads();
 
     const WarpRows rows(plan, threadIdx.x / WARP);
+    rows.rotate(layer, tile, shared.queries);
+    __syncwarp();
     WarpAttention<T, WIDTH> attention(shared.queries, rows.first_row);
     for (int key = tile.first_key, stage = 0; key < tile.end_key; key += PAGE_TOKENS, stage ^= 1) {
         if (key + PAGE_TOKENS < tile.end_key)
@@ -103,7 +105,7 @@ __device__ void attend_tile(Shared<WIDTH> &shared, const Layer<T> &layer, const 
 }
 
 template <typename T, int WIDTH>
-__global__ void __launch_bounds__(THREADS, 1) prefill_mma(Layer<T> layer, Plan plan, const int *page_table)
+__global__ void __launch_bounds__(THREADS, 1) prefill(Layer<T> layer, Plan plan, const int *page_table)
 {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
@@ -121,21 +123,19 @@ __global__ void __launch_bounds__(THREADS, 1) prefill_mma(Layer<T> layer, Plan p
     }
 }
 
-int tile_rows(int)
+} // namespace
+
+int prefill_ampere_tile_rows(int)
 {
     return TILE_ROWS;
 }
 
-bool run(const LayerStep &step, Error *error)
+bool run_prefill_ampere(const LayerStep &step, Error *error)
 {
     return with_head_type(step.op.spec, [&](auto zero, auto width) {
         using T = decltype(zero);
         const Layer<T> layer(step.op);
         const Grid grid = {dim3(step.plan.prefill_blocks), THREADS, sizeof(Shared<width>)};
-        return launch(step.context, prefill_mma<T, width>, grid, error, layer, step.plan, step.batch.page_table);
+        return launch(step.context, prefill<T, width>, grid, error, layer, step.plan, step.batch.page_table);
     });
 }
-
-} // namespace
-
-const PrefillKernel PREFILL_MMA = {tile_rows, run};

@@ -194,6 +194,7 @@ struct Consumer {
         asm volatile("bar.arrive %0, %1;" ::"r"(number + 1 == CONSUMERS ? 1 : number + 2), "n"(2 * WARPGROUP));
     }
 
+    /* An operand moves on in pieces of 16 bytes, of which a band's row has 8. */
     __device__ void start_scores(Fragments<KEY_TILE> &scores, uint64_t queries, unsigned use) const
     {
         const uint64_t keys = wgmma_operand(&shared.keys[use]);
@@ -213,7 +214,7 @@ struct Consumer {
         wgmma_begin();
 #pragma unroll
         for (int i = 0; i < KEY_TILE / 16; i++)
-            wgmma<T, true>(flat(totals), weights[i], values + i * TILE_ROW_BYTES);
+            wgmma<T, true>(flat(totals), weights[i], values + i * 16 * 8);
         wgmma_commit();
     }
 
@@ -244,6 +245,9 @@ struct Consumer {
         Weights weights;
         Softmax softmax;
 
+        rows.rotate(arguments.layer, tile, query_tile);
+        fence_async_proxy();
+        sync_named<WARPGROUP>(1 + CONSUMERS + number);
         shared.key_barriers.wait(use);
         start_scores(scores, queries, use);
         wgmma_wait<0>();
@@ -279,6 +283,7 @@ struct Consumer {
     {
         if (number == CONSUMERS - 1)
             pass_turn();
+        wait_for_previous();
         for (unsigned query_use = 0, key_use = 0;; query_use++) {
             shared.query_barriers.wait(query_use);
             if (shared.tiles[query_use].rows == 0)
@@ -290,10 +295,9 @@ struct Consumer {
     }
 };
 
-/* The consumers need no wait_for_previous() of their own: they write only what follows from the producer's copies. */
 template <typename T, int WIDTH>
 __global__ void __launch_bounds__(block_threads(WIDTH), 1)
-    prefill_wgmma([[maybe_unused]] const __grid_constant__ Arguments<T> arguments)
+    prefill([[maybe_unused]] const __grid_constant__ Arguments<T> arguments)
 {
 #if COMPILING_FOR_HOPPER
     extern __shared__ __align__(1024) char memory[];
@@ -308,9 +312,7 @@ __global__ void __launch_bounds__(block_threads(WIDTH), 1)
     }
     __syncthreads();
 
-    /* The shuffle tells the compiler that this is the same across the warp, so descriptors stay in uniform registers.
-     */
-    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int warp = uniform_warp();
     if (warp < 4) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(consumers(WIDTH) == 2 ? 40 : 32));
         if (threadIdx.x == 0)
@@ -322,20 +324,22 @@ __global__ void __launch_bounds__(block_threads(WIDTH), 1)
 #endif
 }
 
-bool run(const LayerStep &step, Error *error)
+} // namespace
+
+int prefill_hopper_tile_rows(int head_width)
+{
+    return tile_rows(head_width);
+}
+
+bool run_prefill_hopper(const LayerStep &step, Error *error)
 {
     return with_head_type(step.op.spec, [&](auto zero, auto width) {
         using T = decltype(zero);
-        const Tensor &qkv = *step.op.qkv, &kv = *step.op.kv;
+        const Tensor &qkv = *step.op.qkv;
         Arguments<T> arguments = {{}, {}, Layer<T>(step.op), step.plan, step.batch.page_table};
         const Grid grid = {dim3(step.plan.prefill_blocks), block_threads(width), sizeof(Shared<width>)};
         return describe_tiles(&arguments.qkv_map, qkv.data, step.rows, qkv.columns, step.plan.tile_tokens, error) &&
-               describe_tiles(&arguments.kv_map, kv.data, uint64_t(kv.rows) * (kv.columns / width), width, PAGE_TOKENS,
-                              error) &&
-               launch(step.context, prefill_wgmma<T, width>, grid, error, arguments);
+               describe_pool(&arguments.kv_map, step.op, PAGE_TOKENS, error) &&
+               launch(step.context, prefill<T, width>, grid, error, arguments);
     });
 }
-
-} // namespace
-
-const PrefillKernel PREFILL_WGMMA = {tile_rows, run};

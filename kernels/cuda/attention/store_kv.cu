@@ -1,0 +1,50 @@
+#include "kernels/cuda/attention/kernels.cuh"
+#include "kernels/cuda/attention/rotation.cuh"
+
+namespace
+{
+
+constexpr int THREADS = 256;
+
+/* A few lanes for each key head and each value head of each row. */
+template <typename T, int WIDTH>
+__global__ void __launch_bounds__(THREADS) store_kv(Layer<T> layer, Batch batch, Route route)
+{
+    let_next_start();
+    const BatchCounts counts = *batch.counts;
+    const unsigned index = (blockIdx.x * THREADS + threadIdx.x) / HEAD_LANES<WIDTH>, planes = 2 * layer.kv_heads;
+    const int wanted_row = (route.decodes ? counts.short_sequences : 0) + index / planes, plane = index % planes;
+    /* Lanes with no row stay until the rotation, which takes the whole warp. */
+    const bool has_row = wanted_row < counts.rows;
+    const int row = has_row ? wanted_row : 0, kv_index = batch.row_kv_index[row];
+    const bool ends_sequence = row + 1 >= counts.rows || batch.row_kv_index[row + 1] != kv_index + 1;
+    HeadShare<T, WIDTH> weight = {}, plain;
+    if (layer.key_norm)
+        weight.load(layer.key_norm);
+    wait_for_previous();
+
+    AngleShare<WIDTH> angles;
+    plain.load(layer.input(row, layer.query_heads + plane));
+    angles.load(layer.angles(row));
+    const HeadShare<T, WIDTH> key = plain.rotated(angles, layer.key_norm, weight, layer.norm_epsilon);
+    if (!has_row)
+        return;
+    T *to = layer.cached_at(kv_index, plane);
+    if (plane < layer.kv_heads)
+        return key.store(to);
+    plain.store(to);
+    for (int later = 1; ends_sequence && kv_index % PAGE_TOKENS + later < PAGE_TOKENS; later++)
+        HeadShare<T, WIDTH>{}.store(to + later * WIDTH);
+}
+
+} // namespace
+
+bool run_store_kv(const LayerStep &step, Error *error)
+{
+    return with_head_type(step.op.spec, [&](auto zero, auto width) {
+        using T = decltype(zero);
+        const int lanes = step.rows * 2 * step.op.spec.kv_heads * HEAD_LANES<width>;
+        return launch(step.context, store_kv<T, width>, {dim3(DIVIDE_UP(lanes, THREADS)), THREADS}, error,
+                      Layer<T>(step.op), step.batch, step.route);
+    });
+}
