@@ -1,15 +1,18 @@
-/* FNV-1a, by which ranks show that they hold the same model and drew the same tokens. It guards against mistakes only.
+/* A hash by which ranks show that they hold the same model and drew the same tokens. It guards only against mistakes.
  */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "kernels/sampling.h"
 
-#define DIGEST_START UINT64_C(0xcbf29ce484222325)
-
-static inline uint64_t digest_add(uint64_t digest, const void *bytes, size_t count)
+/* A digest starts at 0. */
+static inline uint64_t digest_add(uint64_t digest, int64_t value)
 {
-    for (size_t i = 0; i < count; i++)
-        digest = (digest ^ ((const unsigned char *)bytes)[i]) * UINT64_C(0x100000001b3);
-    return digest;
+    return sampling_mix(digest + 1) ^ (uint64_t)value;
+}
+
+static inline uint64_t digest_add_float(uint64_t digest, float value)
+{
+    int exponent;
+    float fraction = frexpf(value, &exponent);
+    return digest_add(digest_add(digest, exponent), (int64_t)(fraction * 0x1p24f));
 }

@@ -193,6 +193,6 @@ Pb__Capacity rank_capacity(const Rank *rank)
 uint64_t rank_model_digest(const Rank *rank)
 {
     const ModelConfig *config = &rank->config;
-    double settings[] = {config->query_heads, config->kv_heads, config->norm_epsilon, config->rope.amplitude};
-    return digest_add(manifest_digest(&rank->model.manifest), settings, sizeof settings);
+    uint64_t digest = digest_add(manifest_digest(&rank->model.manifest), config->query_heads);
+    return digest_add_float(digest_add_float(digest, config->norm_epsilon), (float)config->rope.amplitude);
 }

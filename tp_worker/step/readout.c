@@ -340,7 +340,8 @@ Pb__StepResult readout_result(Readout *readout)
     Pb__StepResult result = PB__STEP_RESULT__INIT;
     result.tokens = readout->tokens;
     result.n_tokens = (size_t)readout->token_count;
-    result.checksum = digest_add(DIGEST_START, result.tokens, result.n_tokens * sizeof *result.tokens);
+    for (size_t i = 0; i < result.n_tokens; i++)
+        result.checksum = digest_add(result.checksum, result.tokens[i]);
     result.sequences = readout->reports;
     for (int32_t i = 0; i < readout->sequence_count; i++)
         if (readout->reports[i])

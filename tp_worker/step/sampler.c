@@ -2,24 +2,19 @@
 
 #include "common/limits.h"
 
-static void reset(Sampler *sampler, int32_t prompt_tokens)
+void sampler_release(Sampler *sampler)
 {
     if (sampler->matcher)
         matcher_destroy(sampler->matcher);
     free(sampler->failure);
-    *sampler = (Sampler){
-        .rule = {.top_p = 1, .repetition_penalty = 1, .prompt_tokens = prompt_tokens, .mask = -1},
-        .first_scored_position = INT32_MAX,
-        .biases = {sampler->biases.items, 0, sampler->biases.capacity},
-        .chosen_tokens = {sampler->chosen_tokens.items, 0, sampler->chosen_tokens.capacity},
-    };
-}
-
-void sampler_release(Sampler *sampler)
-{
-    reset(sampler, 0);
     free(sampler->biases.items);
     free(sampler->chosen_tokens.items);
+}
+
+static Sampler plain_greedy(int32_t prompt_tokens)
+{
+    return (Sampler){.rule = {.top_p = 1, .repetition_penalty = 1, .prompt_tokens = prompt_tokens, .mask = -1},
+                     .first_scored_position = INT32_MAX};
 }
 
 static bool contains(const int32_t *tokens, size_t count, int32_t token)
@@ -57,7 +52,6 @@ static bool set_biases(Sampler *sampler, const Pb__Sampling *sampling, int32_t v
     if (sampling->n_bias_values != sampling->n_bias_tokens || sampling->n_stop_tokens > STOP_TOKENS_MAX)
         return error_set(error, ERROR_BAD_REQUEST, "There are %zu biases for %zu tokens, and %zu stop tokens.",
                          sampling->n_bias_values, sampling->n_bias_tokens, sampling->n_stop_tokens);
-    array_reserve(&sampler->biases, 1);
     for (size_t i = 0; sampling->min_new_tokens > 0 && i < sampling->n_stop_tokens; i++) {
         int32_t token = sampling->stop_tokens[i];
         if (token >= 0 && token < vocabulary_size && !contains(sampling->stop_tokens, i, token))
@@ -124,16 +118,18 @@ static bool set_grammar(Sampler *sampler, const Pb__Admission *admission, const 
     return true;
 }
 
-void sampler_admit(Sampler *sampler, const Pb__Admission *admission, const SamplerContext *context)
+Sampler sampler_make(const Pb__Admission *admission, const SamplerContext *context)
 {
-    reset(sampler, admission->prompt_tokens);
-    set_rule(&sampler->rule, admission->sampling, context->vocabulary_size);
+    Sampler sampler = plain_greedy(admission->prompt_tokens);
+    set_rule(&sampler.rule, admission->sampling, context->vocabulary_size);
     Error error;
-    if (set_biases(sampler, admission->sampling, context->vocabulary_size, &error) &&
-        set_scoring(sampler, admission->scoring, context, &error) && set_grammar(sampler, admission, context, &error))
-        return;
-    reset(sampler, admission->prompt_tokens);
-    sampler->failure = string_copy(error.message);
+    if (set_biases(&sampler, admission->sampling, context->vocabulary_size, &error) &&
+        set_scoring(&sampler, admission->scoring, context, &error) && set_grammar(&sampler, admission, context, &error))
+        return sampler;
+    sampler_release(&sampler);
+    Sampler failed = plain_greedy(admission->prompt_tokens);
+    failed.failure = string_copy(error.message);
+    return failed;
 }
 
 Biases sampler_biases(const Sampler *sampler, int32_t position)

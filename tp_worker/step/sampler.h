@@ -38,8 +38,8 @@ typedef struct {
     int32_t count;
 } Biases;
 
-/* Forgets the last request. One that cannot be served gets a `failure`, and harmless rules until it has left. */
-void sampler_admit(Sampler *sampler, const Pb__Admission *admission, const SamplerContext *context);
+/* A request that cannot be served gets a `failure`, and harmless rules until it has left. */
+Sampler sampler_make(const Pb__Admission *admission, const SamplerContext *context);
 void sampler_release(Sampler *sampler);
 
 /* For the token that is drawn from the row at `position`. */

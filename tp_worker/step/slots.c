@@ -45,7 +45,8 @@ static bool admit(SlotTable *table, const Pb__Admission *admission, Error *error
     slot->is_admitted = true;
     slot->has_drawn = false;
     slot->length = admission->computed_tokens;
-    sampler_admit(&slot->sampler, admission, &table->sampling);
+    sampler_release(&slot->sampler);
+    slot->sampler = sampler_make(admission, &table->sampling);
     return true;
 }
 

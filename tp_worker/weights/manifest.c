@@ -34,16 +34,17 @@ void manifest_bind(const Manifest *manifest, void *block)
 
 uint64_t manifest_digest(const Manifest *manifest)
 {
-    uint64_t digest = DIGEST_START;
+    uint64_t digest = 0;
     for (size_t i = 0; i < manifest->slices.count; i++) {
         const WeightSlice *slice = &manifest->slices.items[i];
-        int32_t shape[] = {slice->stored_rows, slice->stored_columns};
-        digest = digest_add(digest_add(digest, slice->name, strlen(slice->name)), shape, sizeof shape);
+        for (const char *letter = slice->name; *letter; letter++)
+            digest = digest_add(digest, *letter);
+        digest = digest_add(digest_add(digest, slice->stored_rows), slice->stored_columns);
     }
     for (size_t i = 0; i < manifest->weights.count; i++) {
         const Weight *weight = &manifest->weights.items[i];
-        if (weight->constant)
-            digest = digest_add(digest, weight->constant, tensor_bytes(weight->tensor));
+        for (int32_t column = 0; weight->constant && column < weight->tensor->columns; column++)
+            digest = digest_add_float(digest, weight->constant[column]);
     }
     return digest;
 }

@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     Tensor *tensor;
-    const void *constant; /* contents that come from the configuration; NULL when slices fill it */
+    const float *constant; /* a vector that follows from the configuration; NULL when slices fill it */
 } Weight;
 
 /* Empty when zeroed. */

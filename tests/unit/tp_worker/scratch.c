@@ -61,9 +61,9 @@ void scratch_write_safetensors(Scratch *scratch, const char *name, const char *h
     char *json = with_double_quotes(header);
     uint64_t length = strlen(json);
     char *file = memory_allocate(sizeof length + length + bytes, 1);
-    memcpy(mempcpy(file, &length, sizeof length), json, length);
+    char *header_end = mempcpy(mempcpy(file, &length, sizeof length), json, length);
     if (data)
-        memcpy(file + sizeof length + length, data, bytes);
+        memcpy(header_end, data, bytes);
     scratch_write(scratch, name, file, sizeof length + length + bytes);
     free(file);
     free(json);

@@ -1,0 +1,2 @@
+add_subdirectory(grammar)
+sluice_library(sluice_tp_worker FOLDERS models step weights USES sluice_grammar sluice_kernels sluice_proto sluice_common)
