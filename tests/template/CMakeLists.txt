@@ -1,0 +1,3 @@
+add_executable(template_driver template_driver.c)
+set_target_properties(template_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/libexec)
+target_link_libraries(template_driver PRIVATE sluice_template sluice_parsers)

@@ -1,0 +1,1 @@
+sluice_library(sluice_parsers USES sluice_common)
