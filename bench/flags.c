@@ -1,0 +1,129 @@
+#include "bench/flags.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#include "common/log.h"
+#include "common/text.h"
+
+void bench_flags_add(BenchFlags *flags, const BenchFlag *table, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        array_push(flags, table[i]);
+}
+
+static bool is_among(Text word, const char *words)
+{
+    for (size_t length;; words += length + 1) {
+        length = strcspn(words, "|");
+        if (text_equal(word, (Text){words, length}))
+            return true;
+        if (!words[length])
+            return false;
+    }
+}
+
+static void print_flag(const BenchFlag *flag)
+{
+    printf("  --");
+    for (const char *at = flag->name; *at; at++)
+        printf(*at == '|' ? ", --" : "%c", *at);
+    if (!flag->is_on)
+        printf(" %s", flag->choices ? flag->choices : flag->string ? "TEXT" : "N");
+    printf("\n      %s", flag->help);
+    if (flag->integer && *flag->integer)
+        printf(" Default: %d.", *flag->integer);
+    if (flag->real && *flag->real != 0)
+        printf(" Default: %g.", *flag->real);
+    if (flag->string && *flag->string)
+        printf(" Default: %s.", *flag->string);
+    printf("\n");
+}
+
+static bool store_number(const BenchFlag *flag, Text name, const char *value, Error *error)
+{
+    char *end;
+    double number = strtod(value, &end);
+    double highest = flag->highest != 0 ? flag->highest : flag->integer ? INT32_MAX : INFINITY;
+    if (end == value || *end || !(number >= flag->lowest && number <= highest) ||
+        (flag->integer && number != floor(number)))
+        return error_set(error, ERROR_BAD_REQUEST, "--%.*s must be %s from %.10g to %.10g, got \"%s\".",
+                         TEXT_ARGUMENTS(name), flag->integer ? "an integer" : "a number", flag->lowest, highest, value);
+    if (flag->integer)
+        *flag->integer = (int32_t)number;
+    else
+        *flag->real = number;
+    return true;
+}
+
+static bool store(const BenchFlag *flag, Text name, const char *value, Error *error)
+{
+    if (flag->is_on) {
+        *flag->is_on = true;
+        return !value || error_set(error, ERROR_BAD_REQUEST, "--%.*s takes no value.", TEXT_ARGUMENTS(name));
+    }
+    if (!value)
+        return error_set(error, ERROR_BAD_REQUEST, "--%.*s needs a value.", TEXT_ARGUMENTS(name));
+    if (!flag->string)
+        return store_number(flag, name, value, error);
+    *flag->string = value;
+    return !flag->choices || is_among(text_of(value), flag->choices) ||
+           error_set(error, ERROR_BAD_REQUEST, "--%.*s must be one of %s, got \"%s\".", TEXT_ARGUMENTS(name),
+                     flag->choices, value);
+}
+
+static bool is_flag(const char *argument)
+{
+    return strncmp(argument, "--", 2) == 0;
+}
+
+static const BenchFlag *find_flag(const BenchFlags *flags, Text name)
+{
+    for (size_t i = 0; i < flags->count; i++)
+        if (is_among(name, flags->items[i].name))
+            return &flags->items[i];
+    return NULL;
+}
+
+static bool read_arguments(const BenchFlags *flags, int count, char **arguments, Arguments *others, Error *error)
+{
+    for (int i = 0; i < count; i++) {
+        char *argument = arguments[i];
+        Text name = is_flag(argument) ? (Text){argument + 2, strcspn(argument + 2, "=")} : TEXT("");
+        const BenchFlag *flag = find_flag(flags, name);
+        if (!flag && !others)
+            return error_set(error, ERROR_BAD_REQUEST, "Unknown argument %.*s. --help lists the flags.",
+                             (int)strcspn(argument, "="), argument);
+        if (!flag) {
+            array_push(others, argument);
+            continue;
+        }
+        const char *value = name.bytes[name.length] ? name.bytes + name.length + 1 : NULL;
+        if (!value && !flag->is_on && i + 1 < count && !is_flag(arguments[i + 1]))
+            value = arguments[++i];
+        if (!store(flag, name, value, error))
+            return false;
+    }
+    return true;
+}
+
+bool bench_flags_parse(BenchFlags *flags, const char *usage, int count, char **arguments, Arguments *others,
+                       int *status)
+{
+    bool wants_help = false;
+    for (int i = 0; i < count; i++)
+        wants_help |= is_among(text_of(arguments[i]), "--help|-h");
+    Error error;
+    bool should_run = !wants_help && read_arguments(flags, count, arguments, others, &error);
+    if (wants_help) {
+        printf("%s\n\n", usage);
+        for (size_t i = 0; i < flags->count; i++)
+            print_flag(&flags->items[i]);
+    } else if (!should_run) {
+        log_error("%s", error.message);
+    }
+    *status = wants_help || should_run ? EXIT_SUCCESS : BENCH_EXIT_USAGE;
+    free(flags->items);
+    *flags = (BenchFlags){0};
+    return should_run;
+}
