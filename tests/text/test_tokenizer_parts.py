@@ -11,6 +11,7 @@ from text.driver import ask, assert_same_ids
 pytestmark = pytest.mark.sanitized
 
 BEHAVIORS = ["isolated", "removed", "contiguous", "merged_with_previous", "merged_with_next"]
+CATEGORIES = ["Lu", "Ll", "Lt", "Lm", "Lo", "M", "N", "P", "S"]
 
 
 @pytest.fixture
@@ -76,6 +77,14 @@ def test_pre_tokenizer(tokenizer, check, pre_tokenizer):
     show_cuts = pre_tokenizers.Metaspace("|", prepend_scheme="always", split=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizer, show_cuts])
     check()
+
+
+@pytest.mark.parametrize("members", [r"\s", *(rf"\p{{{name}}}" for name in CATEGORIES)])
+def test_character_class_over_all_of_unicode(tokenizer, tmp_path, members):
+    planes = [range(0xD800), range(0xF900, 0x33480), range(0xE0000, 0xE0200)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(f"[^{members}]+"), "removed")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert_same_ids(tmp_path, tokenizer, ["".join(map(chr, plane)) for plane in planes])
 
 
 @pytest.mark.parametrize("flag", ["lstrip", "rstrip", "single_word", "normalized"])

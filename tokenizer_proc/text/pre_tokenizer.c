@@ -4,6 +4,7 @@
 #include "common/arena.h"
 #include "common/memory.h"
 #include "common/tokenizer_file.h"
+#include "tokenizer_proc/text/recent_characters.h"
 
 #define GPT2_WORDS "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 #define WORD_CHARACTERS "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{200c}\\x{200d}"
@@ -206,7 +207,8 @@ static bool run_split(Run *run, size_t index, Text piece, bool is_first)
 {
     const Step *step = &run->pre_tokenizer->steps.items[index];
     Split split = {.run = run, .index = index, .piece = piece, .is_first = is_first};
-    PatternSearch search = {.pattern = step->pattern, .scratch = run->scratch, .text = piece};
+    Text subject = recent_characters_disguise(piece, &run->buffers[index]);
+    PatternSearch search = {.pattern = step->pattern, .scratch = run->scratch, .text = subject};
     while (pattern_search_next(&search)) {
         Span gap = {split.held.end, search.match.start};
         if ((gap.start < gap.end && !take_span(&split, step, gap, false)) ||
