@@ -10,10 +10,11 @@
 
 #define HEARTBEAT_NS NS_PER_SECOND
 
-/* A link answers only the first peer that claims a number. So a node's number is its rank with a random ticket, and two
- * nodes that claim one rank can both be told. */
 enum {
+    /* A link answers only the first peer that claims a number. So a node's number is its rank with a random ticket, and
+     * two nodes that claim one rank can both be told. */
     TICKETS_PER_RANK = 256,
+    LOSS_POLL_MICROSECONDS = 10000,
 };
 
 typedef struct {
@@ -224,6 +225,12 @@ bool cluster_exchange(Cluster *cluster, Error *error)
         if (!check_alive(cluster, i, error))
             return false;
     return true;
+}
+
+void cluster_outlast_node_0(Cluster *cluster, int64_t deadline_ns)
+{
+    while (!link_is_lost(cluster->link, LINK_BINDER) && clock_now_ns() < deadline_ns)
+        usleep(LOSS_POLL_MICROSECONDS);
 }
 
 size_t cluster_contact_count(const Cluster *cluster)

@@ -28,6 +28,9 @@ void cluster_wait(Cluster *cluster, int descriptor, int64_t deadline_ns);
  * left without a word or has fallen silent. */
 bool cluster_exchange(Cluster *cluster, Error *error);
 
+/* On a node other than 0: waits until node 0 has closed its side, or until the deadline. */
+void cluster_outlast_node_0(Cluster *cluster, int64_t deadline_ns);
+
 typedef struct {
     int32_t rank;
     NodeState state;

@@ -31,6 +31,11 @@ PlanListeners plan_listeners(const Options *options, const Node *node)
     };
 }
 
+bool plan_has_local_links(const Options *options, const Node *node)
+{
+    return node->worker_count >= options->tp_size || (node->rank == 0 && !has_remote_scheduler(options, node));
+}
+
 static bool listens_if(bool needed, const Pb__Listener *listener)
 {
     return needed ? listener && listener->port >= 1 && listener->port <= UINT16_MAX : !listener;
@@ -55,6 +60,7 @@ static Pb__Endpoint *endpoint(const Plan *plan, int32_t owner, const Pb__Listene
     Pb__Endpoint *result = ARENA_NEW(arena, Pb__Endpoint);
     pb__endpoint__init(result);
     if (!listener) {
+        CHECK(plan->common.socket_folder);
         result->name = arena_format(arena, "ipc://%s/%s", plan->common.socket_folder, socket_name);
         return result;
     }

@@ -28,6 +28,8 @@ typedef struct {
 /* The TCP ports that this node has to open, and to name in its entry of the roster. */
 PlanListeners plan_listeners(const Options *options, const Node *node);
 
+bool plan_has_local_links(const Options *options, const Node *node);
+
 /* Checks a node's entry in the roster, which came over the network. */
 bool plan_check_member(const Options *options, const Node *node, int32_t rank, const Pb__Member *member, Error *error);
 

@@ -151,7 +151,8 @@ static bool start_processes(Launch *launch, Error *error)
     Plan *plan = &launch->plan;
     Supervised *supervised = &launch->supervised;
     supervisor_hold_signals();
-    if (!(plan->common.socket_folder = socket_folder_create(&launch->arena, error)))
+    if (plan_has_local_links(launch->options, &launch->node) &&
+        !(plan->common.socket_folder = socket_folder_create(&launch->arena, error)))
         return false;
     plan->common.random_seed = plan->roster->random_seed;
     plan->core_count = machine_core_count();

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
@@ -110,18 +111,27 @@ static void drain(Supervisor *supervisor)
     advance(supervisor, NODE_STATE(DRAINING));
 }
 
+static void stop_before_mpirun_kills(Supervisor *supervisor)
+{
+    const Node *node = supervisor->given.node;
+    if (supervisor->cut_off_ns != NEVER)
+        return;
+    double seconds = node->kill_delay_seconds - MPIRUN_FAREWELL_SECONDS;
+    supervisor->cut_off_ns = clock_now_ns() + (int64_t)(seconds * NS_PER_SECOND);
+    if (node->rank == 0)
+        log_warning("mpirun leaves requests %.1f s to finish. Send it SIGUSR1 to stop without cutting any off.",
+                    seconds);
+}
+
 static void obey_signal(Supervisor *supervisor, int signal)
 {
-    double kill_delay_seconds = supervisor->given.node->kill_delay_seconds;
     if (state_of(supervisor) < NODE_STATE(DRAINING))
-        log_info("Stopping once the requests in flight have finished.%s",
-                 signal == SIGINT ? " Press Ctrl-C again to stop at once." : "");
-    if (signal == SIGINT && supervisor->was_interrupted) {
+        log_info("Received SIG%s: stopping.%s", sigabbrev_np(signal),
+                 signal == SIGINT ? " Press Ctrl-C again not to wait for open requests." : "");
+    if (signal == SIGINT && supervisor->was_interrupted)
         supervisor->cut_off_ns = 0;
-    } else if (signal == SIGTERM && kill_delay_seconds > 0) {
-        int64_t cut_off_ns = clock_now_ns() + (int64_t)((kill_delay_seconds - MPIRUN_FAREWELL_SECONDS) * NS_PER_SECOND);
-        supervisor->cut_off_ns = MIN(supervisor->cut_off_ns, cut_off_ns);
-    }
+    else if (signal == SIGTERM && supervisor->given.node->kill_delay_seconds > 0)
+        stop_before_mpirun_kills(supervisor);
     supervisor->was_interrupted |= signal == SIGINT;
     drain(supervisor);
 }
@@ -239,6 +249,9 @@ bool supervisor_run(const Supervised *supervised, Error *error)
     }
     advance(&supervisor, NODE_STATE(STOPPED));
     end_children(supervised, supervisor.has_served);
+    /* mpirun kills all ranks as soon as one exits, and node 0 may still be telling its clients. */
+    if (supervised->node->uses_mpi && supervised->node->rank != 0)
+        cluster_outlast_node_0(supervised->cluster, clock_now_ns() + FAREWELL_NS);
     close(supervisor.events);
     close(supervisor.signals);
     return ok;

@@ -54,9 +54,10 @@ def ip(command):
 
 
 @pytest.fixture
-def hosts():
+def hosts(monkeypatch):
     if os.geteuid() != 0:
         pytest.skip("Making network namespaces takes root.")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "cable")
     pair = [Host(f"sluice{os.getpid()}h{i}", f"10.77.0.{i + 1}", f"fd77::{i + 1}") for i in range(2)]
     with contextlib.ExitStack() as made:
         for host in pair:

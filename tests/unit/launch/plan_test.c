@@ -57,7 +57,8 @@ static void plan_all(Deployment *deployment, bool uses_mpi, int32_t nodes_per_ma
         Node node = node_at(options, rank, uses_mpi, nodes_per_machine);
         Meeting meeting = {.host = "10.0.0.1", .secret = "secret"};
         Plan plan = {options, &node, &meeting, &deployment->roster, PB__ASSIGNMENT__INIT, .core_count = CORE_COUNT};
-        plan.common.socket_folder = arena_format(arena, "/node-%d", rank);
+        if (plan_has_local_links(options, &node))
+            plan.common.socket_folder = arena_format(arena, "/node-%d", rank);
         Pb__Assignment *assignments;
         size_t count = plan_assignments(&plan, arena, &assignments);
         for (size_t i = 0; i < count; i++)
