@@ -1,7 +1,8 @@
 /* Protobuf messages over ZeroMQ, with ZeroMQ's silent drops and endless waits turned into errors.
  *
  * The side that binds talks to many peers, each known by the number that it connected with; the side that connects
- * talks to one. A link belongs to one thread. Messages from one peer arrive whole, once and in order. */
+ * talks to one. A link belongs to one thread. Messages from one peer arrive whole, once and in order, for as long as
+ * its connection holds. */
 #pragma once
 
 #include <protobuf-c/protobuf-c.h>

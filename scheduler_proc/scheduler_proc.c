@@ -157,10 +157,15 @@ static bool serve(Loop *loop, Error *error)
 {
     Link *links[] = {loop->workers, loop->front};
     for (;;) {
+        /* Asked before reading, so that a SHUT_DOWN sent just before the end is seen. ZeroMQ would connect again, but
+         * requests and outputs may have been lost on the way. */
+        bool front_is_lost = link_is_lost(loop->front, LINK_BINDER);
         if (!read_workers(loop, error) || !read_front(loop, error))
             return false;
         if (scheduler_has_shut_down(loop->scheduler))
             return true;
+        if (front_is_lost)
+            return error_set(error, ERROR_UNAVAILABLE, "The connection to the tokenizer process has broken.");
         if (!scheduler_advance(loop->scheduler, clock_now_ns(), error) || !check_sends(loop, error))
             return false;
         wait_until(links, COUNT_OF(links), scheduler_deadline_ns(loop->scheduler));

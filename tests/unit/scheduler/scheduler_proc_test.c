@@ -144,6 +144,20 @@ static void garbage_from_a_rank_ends_it(void **state)
     expect_failure(f, "not a valid FromWorker");
 }
 
+static void a_broken_link_to_the_front_ends_it(void **state)
+{
+    Fixture *f = *state;
+    start(f);
+    link_close(f->front);
+    f->front = NULL;
+    Pb__FromWorker nothing = PB__FROM_WORKER__INIT;
+    for (int64_t start_ns = clock_now_ns(); pthread_tryjoin_np(f->thread, NULL) != 0; usleep(10000)) {
+        assert_true(clock_seconds_since(start_ns) < 30);
+        send_as_worker(f, &nothing);
+    }
+    EXPECT(!f->ok && strstr(f->outcome.message, "tokenizer process"), "%s", f->outcome.message);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -153,6 +167,7 @@ int main(void)
         TEST(a_missing_rank_ends_it),
         TEST(a_stalled_step_ends_it),
         TEST(garbage_from_a_rank_ends_it),
+        TEST(a_broken_link_to_the_front_ends_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
