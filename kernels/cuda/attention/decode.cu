@@ -250,9 +250,12 @@ bool run_decode(const LayerStep &step, Error *error)
 
 } // namespace
 
-int decode_blocks(const Context &context, int head_width)
+/* Once blocks have several segments each, a second set of them gains more by covering the pauses between segments than
+ * it loses by leaving the neighbouring kernels no room. */
+int decode_blocks(const Context &context, int head_width, int items)
 {
-    return context.sm_count * blocks_per_sm(head_width);
+    const int half_of_each_sm = context.sm_count * blocks_per_sm(head_width);
+    return 2 * items > 3 * half_of_each_sm ? 2 * half_of_each_sm : half_of_each_sm;
 }
 
 bool run_decode_ampere(const LayerStep &step, Error *error)

@@ -25,6 +25,7 @@ bool run_prefill_hopper(const LayerStep &step, Error *error);
 /* Writes the outputs of the long sequences whose keys were split between tiles. */
 bool run_merge(const LayerStep &step, Error *error);
 
-int decode_blocks(const Context &context, int head_width);
+/* For a step of at most `items` items. It never falls as they grow. */
+int decode_blocks(const Context &context, int head_width, int items);
 bool run_decode_ampere(const LayerStep &step, Error *error);
 bool run_decode_hopper(const LayerStep &step, Error *error);

@@ -130,7 +130,7 @@ struct PrefillPlanner {
     }
 };
 
-__global__ void __launch_bounds__(THREADS) plan_prefill(Plan plan, Batch batch, Route route)
+__global__ void __launch_bounds__(THREADS, 1) plan_prefill(Plan plan, Batch batch, Route route)
 {
     wait_for_previous();
     const BatchCounts counts = *batch.counts;
@@ -215,11 +215,19 @@ struct DecodePlanner {
     }
 };
 
+/* Changing segments costs a block about as much as this many pages, so each item is followed by as long a gap. */
+constexpr int GAP_PAGES = 1;
+
 /* How the pages are dealt. */
 struct Deal {
-    int run_pages;     /* for each block */
-    int item_multiple; /* an item takes up a multiple of this many pages */
+    int run_pages; /* for each block */
     int blocks;
+    bool shares_blocks; /* or else each item starts a new run */
+
+    __device__ int extent(int pages) const
+    {
+        return shares_blocks ? pages + GAP_PAGES : ROUND_UP(pages, run_pages);
+    }
 };
 
 __device__ Deal choose_deal(const DecodePlanner &planner, int rows)
@@ -228,20 +236,19 @@ __device__ Deal choose_deal(const DecodePlanner &planner, int rows)
     constexpr float LETTERS_PER_PAGE = 8;
     /* Up to here, waiting for even one letter takes longer than the pages that it would save. */
     constexpr int UNSPLIT_PAGES = 3;
-    const int blocks = planner.plan.decode_blocks;
+    const int blocks = planner.plan.decode_blocks, items = rows * planner.bundles;
     const int pages = planner.bundles * block_sum(rows, [&](int row) { return planner.own_pages(row); });
     const int longest = block_max(rows, [&](int row) { return planner.own_pages(row); });
-    const int quickest = longest <= UNSPLIT_PAGES ? longest : int(ceilf(sqrtf(longest / LETTERS_PER_PAGE)));
-    const int run_pages = max(max(1, DIVIDE_UP(pages, blocks)), quickest);
+    const int quickest = longest <= UNSPLIT_PAGES ? max(longest, 1) : int(ceilf(sqrtf(longest / LETTERS_PER_PAGE)));
 
-    /* A second segment costs a block more than one more page does, so a small batch gives each block only one. */
-    if (rows * planner.bundles <= blocks)
-        for (int run = run_pages; run <= run_pages + 1; run++) {
-            const int runs = block_sum(rows, [&](int row) { return DIVIDE_UP(planner.own_pages(row), run); });
-            if (runs * planner.bundles <= blocks)
-                return {run, run, runs * planner.bundles};
-        }
-    return {run_pages, 1, DIVIDE_UP(pages, run_pages)};
+    const int extent = pages + (items - 1) * GAP_PAGES;
+    const int shared_run = max(max(DIVIDE_UP(extent, blocks), quickest), GAP_PAGES + 1);
+    for (int run = max(DIVIDE_UP(pages, blocks), quickest); items <= blocks && run <= shared_run; run++) {
+        const int runs = block_sum(rows, [&](int row) { return DIVIDE_UP(planner.own_pages(row), run); });
+        if (runs * planner.bundles <= blocks)
+            return {run, runs * planner.bundles, false};
+    }
+    return {shared_run, DIVIDE_UP(extent, shared_run), true};
 }
 
 /* Runs go to blocks in descending order. So the block that begins an item, and comes to it last, waits only for
@@ -253,17 +260,19 @@ __device__ void cut_item(const Plan &plan, const Deal &deal, const Segment &whol
     const int item_index = 1 + plan.decode_blocks + item;
     for (int run = first_run; run <= last_run; run++) {
         const int run_start = run * deal.run_pages, run_end = run_start + deal.run_pages, from = max(start, run_start);
+        const bool opens_run = from - run_start <= GAP_PAGES;
+        const bool closes_run = !deal.shares_blocks || is_last || end + GAP_PAGES >= run_end;
         Segment segment = whole;
         segment.table_index += from - start;
         segment.tokens = min(whole.tokens, (run_end - start) * PAGE_TOKENS) - (from - start) * PAGE_TOKENS;
-        segment.next = end < run_end && deal.item_multiple == 1 && !is_last ? item_index + 1 : 0;
+        segment.next = closes_run ? 0 : item_index + 1;
         segment.new_kv_index = run == last_run ? whole.new_kv_index : -1;
         segment.senders = run == first_run ? last_run - first_run : SENDS_RESULT;
-        plan.segments[from == run_start ? deal.blocks - run : item_index] = segment;
+        plan.segments[opens_run ? deal.blocks - run : item_index] = segment;
     }
 }
 
-__global__ void __launch_bounds__(THREADS) plan_decode(Plan plan, Batch batch, Route route)
+__global__ void __launch_bounds__(THREADS, 1) plan_decode(Plan plan, Batch batch, Route route)
 {
     wait_for_previous();
     const BatchCounts counts = *batch.counts;
@@ -278,7 +287,7 @@ __global__ void __launch_bounds__(THREADS) plan_decode(Plan plan, Batch batch, R
     for (int first = 0; first < items; first += THREADS) {
         const int item = first + threadIdx.x;
         const Segment whole = item < items ? planner.whole(item) : Segment{};
-        const int start = pages.add(ROUND_UP(DIVIDE_UP(whole.tokens, PAGE_TOKENS), deal.item_multiple));
+        const int start = pages.add(deal.extent(DIVIDE_UP(whole.tokens, PAGE_TOKENS)));
         if (item < items)
             cut_item(plan, deal, whole, item, start, item == items - 1);
     }

@@ -23,11 +23,8 @@ struct alignas(16) Segment {
     int16_t senders; /* how many of the blocks just before this one send it the rest of the item, or SENDS_RESULT */
 };
 
-/* Four columns of a block's result for an item that another block finishes. A word that is zero has not arrived. */
-struct Letter {
-    uint4 columns;
-    uint32_t log_sum;
-};
+/* Four columns of a block's result for an item that another block finishes. See letters.cuh. */
+using Letter = uint4;
 
 /* Prefill. A source is a run of rows that attend to one page table: a long sequence or a prefix group. A tile is some
  * of a source's rows, for some query heads of one KV head, over some of its keys. */
@@ -67,7 +64,7 @@ struct PrefillCounts {
     unsigned claims; /* counts up while a prefill kernel runs, and wraps to zero with its last claim */
 };
 
-/* Sizes fixed at start-up, and the arrays in the workspace. */
+/* Sizes that the host knows, and the arrays in the workspace. */
 struct Plan {
     int query_heads;
     int kv_heads;

@@ -31,14 +31,17 @@ struct Carver {
     }
 };
 
-Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &kernels, Carver &workspace)
+/* The arrays lie in the same places whatever `step_rows` is. */
+Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &kernels, int step_rows,
+             Carver &workspace)
 {
     const int group = spec.query_heads / spec.kv_heads, tile_rows = kernels.tile_rows(spec.head_width);
     Plan plan = {};
     plan.query_heads = spec.query_heads;
     plan.kv_heads = spec.kv_heads;
-    plan.decode_blocks = decode_blocks(context, spec.head_width);
     plan.bundles_per_kv_head = DIVIDE_UP(group, BUNDLE_HEADS);
+    const int bundles = spec.kv_heads * plan.bundles_per_kv_head;
+    plan.decode_blocks = decode_blocks(context, spec.head_width, MIN(step_rows, context.limits.slots) * bundles);
     plan.prefill_blocks = context.sm_count;
     plan.tile_heads = std::gcd(group, 8);
     plan.tile_tokens = tile_rows / plan.tile_heads;
@@ -47,8 +50,9 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
     const size_t sequences = MIN(context.limits.slots, context.limits.rows), sources = sequences + PREFIX_GROUPS_MAX;
     const size_t row_tiles = context.limits.rows / plan.tile_tokens + sources;
     const size_t parts = sequences * spec.query_heads + size_t(plan.prefill_blocks) * tile_rows;
-    workspace.carve(plan.segments, 1 + plan.decode_blocks + sequences * spec.kv_heads * plan.bundles_per_kv_head);
-    workspace.carve(plan.letters, plan.decode_blocks * BUNDLE_HEADS * spec.head_width / 4);
+    const size_t decode_blocks_max = decode_blocks(context, spec.head_width, context.limits.slots * bundles);
+    workspace.carve(plan.segments, 1 + decode_blocks_max + sequences * bundles);
+    workspace.carve(plan.letters, decode_blocks_max * BUNDLE_HEADS * spec.head_width / 4);
     workspace.carve(plan.counts, 1);
     workspace.carve(plan.sources, sources);
     workspace.carve(plan.split_sequences, plan.prefill_blocks);
@@ -91,7 +95,7 @@ template <const Kernels &KERNELS>
 size_t workspace_bytes(const Context &context, const AttentionSpec &spec)
 {
     Carver measure = {0};
-    lay_out(context, spec, KERNELS, measure);
+    lay_out(context, spec, KERNELS, context.limits.rows, measure);
     return measure.next;
 }
 
@@ -99,8 +103,8 @@ template <const Kernels &KERNELS>
 bool plan(const Context &context, const AttentionSpec &spec, const Launch &step, void *workspace, Error *error)
 {
     Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
-    return plan_step(context, lay_out(context, spec, KERNELS, carver), *step.batch, choose_route(context, step.shape),
-                     error);
+    return plan_step(context, lay_out(context, spec, KERNELS, step.shape.rows, carver), *step.batch,
+                     choose_route(context, step.shape), error);
 }
 
 template <const Kernels &KERNELS>
@@ -108,8 +112,8 @@ bool run(const Context &context, const AttentionOp &op, const Launch &step, void
 {
     Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
     const Route route = choose_route(context, step.shape);
-    const LayerStep layer = {context, op, *step.batch, step.shape.rows, lay_out(context, op.spec, KERNELS, carver),
-                             route};
+    const LayerStep layer = {
+        context, op, *step.batch, step.shape.rows, lay_out(context, op.spec, KERNELS, step.shape.rows, carver), route};
     const bool prefills_sequences = step.shape.has_long || context.deterministic;
     return (!prefills_sequences || run_store_kv(layer, error)) && (!route.prefills || KERNELS.prefill(layer, error)) &&
            (!prefills_sequences || !route.splits_keys || run_merge(layer, error)) &&
