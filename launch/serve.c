@@ -28,6 +28,7 @@ typedef struct {
     Pb__Join join;
     Plan plan;
     Supervised supervised;
+    int ready_descriptor;
 } Launch;
 
 static void prepare_process(const Options *options, const Node *node)
@@ -183,7 +184,8 @@ static void announce(void *context)
 {
     const Launch *launch = context;
     if (launch->node.rank == 0)
-        welcome_print(launch->options, launch->plan.common.tokenizer_folder, launch->plan.common.http_port);
+        welcome_print(launch->options, launch->plan.common.tokenizer_folder, launch->plan.common.http_port,
+                      launch->ready_descriptor);
     else if (!launch->node.uses_mpi)
         log_info("This node is ready. Node 0 serves the API.");
 }
@@ -191,6 +193,7 @@ static void announce(void *context)
 static bool run(Launch *launch, Error *error)
 {
     prepare_process(launch->options, &launch->node);
+    launch->ready_descriptor = welcome_take_ready_descriptor();
     launch->supervised.children = ARENA_ARRAY(&launch->arena, Child, plan_assignments_max(&launch->node));
     if (open_http_port(launch, error) && resolve_model(launch, error) && agree_on_roster(launch, error) &&
         start_processes(launch, error))

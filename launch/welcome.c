@@ -1,6 +1,9 @@
 #include "launch/welcome.h"
 
+#include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #include "common/file.h"
 #include "launch/network.h"
@@ -9,6 +12,21 @@ typedef struct {
     const char *route;
     const char *body;
 } Example;
+
+int welcome_take_ready_descriptor(void)
+{
+    const char *value = getenv("SLUICE_READY_FD");
+    if (!value)
+        return -1;
+    char *end;
+    long descriptor = strtol(value, &end, 10);
+    if (*end || descriptor <= STDERR_FILENO || descriptor > INT32_MAX || fcntl((int)descriptor, F_SETFD, FD_CLOEXEC)) {
+        log_warning("SLUICE_READY_FD is '%s', which is not an open descriptor above 2.", value);
+        descriptor = -1;
+    }
+    unsetenv("SLUICE_READY_FD");
+    return (int)descriptor;
+}
 
 static bool has_chat_template(const Options *options, const char *folder, Arena *arena)
 {
@@ -40,7 +58,7 @@ static void append_shell_word(TextBuffer *command, const char *word)
     text_buffer_append_byte(command, '\'');
 }
 
-void welcome_print(const Options *options, const char *tokenizer_folder, int32_t port)
+void welcome_print(const Options *options, const char *tokenizer_folder, int32_t port, int ready_descriptor)
 {
     Arena arena = {0};
     Text host = text_of(options->host);
@@ -57,6 +75,10 @@ void welcome_print(const Options *options, const char *tokenizer_folder, int32_t
     append_shell_word(&command, example.body);
     printf("\nServing at http://%s. Try:\n\n  curl%s\n\n", address, command.bytes);
     fflush(stdout);
+    if (ready_descriptor >= 0) {
+        dprintf(ready_descriptor, "http://%s\n", address);
+        close(ready_descriptor);
+    }
     text_buffer_release(&command);
     arena_release(&arena);
 }

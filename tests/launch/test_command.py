@@ -102,6 +102,14 @@ def test_printed_curl_line_works(serve):
     assert "Paris" in json.loads(reply.stdout)["choices"][0]["message"]["content"]
 
 
+def test_ready_descriptor_gets_the_url(deployment):
+    server = deployment.add(port=0, prefix=("sh", "-c", 'exec "$@" 7>"$TMPDIR/url"', "sh"), env={"SLUICE_READY_FD": 7})
+    server.wait_ready()
+    url = wait_until((server.temporary_folder / "url").read_text, "the URL")
+    assert url.endswith("\n")
+    assert server.get(f"{url.strip()}/health").status_code == 200
+
+
 @pytest.mark.parametrize(("threads", "spins"), [(1, True), (len(os.sched_getaffinity(0)) + 1, False)])
 def test_only_threads_with_a_core_of_their_own_spin(deployment, threads, spins):
     deployment.add("--cpu-threads", threads, env={"OMP_WAIT_POLICY": None, "GOMP_SPINCOUNT": None}).wait_ready()
