@@ -1,0 +1,67 @@
+"""Tiny random checkpoints. Transformers writes them, so names and layouts are its own."""
+
+import itertools
+import json
+import string
+
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 1003  # No rank count divides it.
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 344,  # A quarter of it needs padding.
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": 0,
+}
+FAMILIES = {
+    "llama": {"model_type": "llama", "rope_theta": 500000.0},
+    "llama-biased": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
+    "mistral": {"model_type": "mistral", "head_dim": 128, "sliding_window": None, "rms_norm_eps": 0.01},
+    "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 1},
+    "qwen3": {"model_type": "qwen3", "head_dim": 128, "rope_theta": 1e6},
+}
+
+
+@torch.no_grad()
+def randomize(model):
+    """Keeps activations near unit size and attention sharp, so that a wrong detail moves the logits."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.25, generator=generator)
+        else:
+            gain = 2.0 if "q_proj" in name else 1.0
+            parameter.normal_(0.0, gain / parameter.shape[1] ** 0.5, generator=generator)
+
+
+def write_tokenizer(folder):
+    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))
+    names = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, pairs)]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({name: i for i, name in enumerate(names)}, pairs))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_checkpoint(folder, family, dtype=torch.bfloat16, max_shard_size="1GB", **overrides):
+    config = transformers.AutoConfig.for_model(**(SHAPE | FAMILIES[family] | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    randomize(model)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def edit_config(folder, remove=(), **changes):
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if key not in remove}))

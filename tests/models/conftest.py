@@ -1,0 +1,17 @@
+import functools
+
+import pytest
+
+from models.checkpoints import write_checkpoint
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(family)` is a folder that tests share, and must not change."""
+    return functools.cache(lambda family: write_checkpoint(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def finest_dtype(device):
+    """The type in which the device comes closest to the reference."""
+    return "float32" if device == "cpu" else "float16"
