@@ -7,23 +7,25 @@ typedef struct {
     const char *sglang_type;
     const char *openai_type;
     const char *anthropic_type;
+    const char *code; /* NULL sends the status */
 } Class;
 
-static const Class bad_request = {400, "BadRequestError", "invalid_request_error", "invalid_request_error"};
-static const Class unauthorized = {401, "AuthenticationError", "authentication_error", "authentication_error"};
-static const Class not_found = {404, "NotFoundError", "invalid_request_error", "not_found_error"};
-static const Class wrong_method = {405, "MethodNotAllowed", "invalid_request_error", "invalid_request_error"};
-static const Class internal = {500, "InternalServerError", "server_error", "api_error"};
-static const Class unavailable = {503, "ServiceUnavailable", "server_error", "overloaded_error"};
+static const Class bad_request = {400, "BadRequestError", "invalid_request_error", "invalid_request_error", NULL};
+static const Class unauthorized = {401, "AuthenticationError", "authentication_error", "authentication_error", NULL};
+static const Class not_found = {404, "NotFoundError", "invalid_request_error", "not_found_error", NULL};
+static const Class no_model = {404, "NotFoundError", "invalid_request_error", "not_found_error", "model_not_found"};
+static const Class wrong_method = {405, "MethodNotAllowed", "invalid_request_error", "invalid_request_error", NULL};
+static const Class internal = {500, "InternalServerError", "server_error", "api_error", NULL};
+static const Class unavailable = {503, "ServiceUnavailable", "server_error", "overloaded_error", NULL};
 
-static const Class *classify(const Error *error)
+static const Class *classify(Dialect dialect, const Error *error)
 {
     switch (error->kind) {
     case ERROR_BAD_REQUEST:
     case ERROR_UNSUPPORTED:
         return &bad_request;
     case ERROR_NOT_FOUND:
-        return &not_found;
+        return dialect == DIALECT_OPENAI ? &no_model : &not_found; /* those routes look up nothing else */
     case ERROR_UNAVAILABLE:
         return &unavailable;
     default:
@@ -45,7 +47,10 @@ static void write_members(JsonWriter *writer, const Class *class, const char *ty
     json_write_string(writer, "message", message);
     json_write_string(writer, "type", type);
     json_write_null(writer, "param");
-    json_write_integer(writer, "code", class->status);
+    if (class->code)
+        json_write_string(writer, "code", class->code);
+    else
+        json_write_integer(writer, "code", class->status);
 }
 
 /* SGLang's clients read the flat members on some routes and the nested ones on others; OpenAI's read the nested. */
@@ -83,7 +88,7 @@ static void reply(HttpExchange *exchange, Dialect dialect, const Class *class, c
 
 void failure_reply(HttpExchange *exchange, Dialect dialect, const Error *error)
 {
-    reply(exchange, dialect, classify(error), error->message);
+    reply(exchange, dialect, classify(dialect, error), error->message);
 }
 
 void failure_reply_unauthorized(HttpExchange *exchange, Dialect dialect)
@@ -106,7 +111,7 @@ void failure_end_stream(HttpExchange *exchange, Dialect dialect, const Error *er
     bool names_events = dialect == DIALECT_RESPONSES || dialect == DIALECT_ANTHROPIC;
     TextBuffer events = {0};
     text_buffer_append_string(&events, names_events ? "event: error\ndata: " : "data: ");
-    write_failure(&events, dialect, classify(error), error->message);
+    write_failure(&events, dialect, classify(dialect, error), error->message);
     text_buffer_append_string(&events, names_events ? "\n\n" : "\n\ndata: [DONE]\n\n");
     http_stream_write(exchange, text_buffer_view(&events));
     http_stream_end(exchange);

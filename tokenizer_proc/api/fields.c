@@ -81,6 +81,7 @@ bool fields_refuse_unsupported(const Json *body, Error *error)
         {"session_params", "sessions"},
         {"return_routed_experts", "mixture-of-experts models"},
         {"return_sampling_mask", "reporting the sampling mask"},
+        {"return_meta_info", "meta_info outside /generate"},
         {"max_thinking_tokens", "a budget for reasoning"},
         {"suffix", "filling in the middle"},
         {"functions", "the older form of tools"},

@@ -31,6 +31,18 @@ static bool read_messages(Call *call, const Json *body, Error *error)
     return ok;
 }
 
+/* Written anew, because the model's own spelling may hold what only a lenient parser takes, such as NaN. */
+static void write_input(JsonWriter *writer, Text arguments)
+{
+    Json *input;
+    Error error;
+    if (json_parse(arguments, &input, &error))
+        json_write_value(writer, "input", input);
+    else
+        json_write_text(writer, "input", arguments);
+    json_release(input);
+}
+
 /* A stream opens each block empty. */
 static void write_block(JsonWriter *writer, const char *key, Call *call, const Block *block, bool is_whole)
 {
@@ -47,14 +59,7 @@ static void write_block(JsonWriter *writer, const char *key, Call *call, const B
         json_write_string(writer, "type", "tool_use");
         json_write_string(writer, "id", arena_format(&call->arena, "toolu_%s", block->id.bytes));
         json_write_text(writer, "name", block->tool_name);
-        /* The parser has checked the arguments, but in the model's own spelling they could hold what JSON forbids. */
-        Json *input = NULL;
-        Error ignored;
-        if (is_whole && json_parse(text, &input, &ignored))
-            json_write_value(writer, "input", input);
-        else
-            json_write_verbatim(writer, "input", TEXT("{}"));
-        json_release(input);
+        write_input(writer, is_whole ? text : TEXT("{}"));
     }
     json_end_object(writer);
 }

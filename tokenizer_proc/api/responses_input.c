@@ -97,6 +97,9 @@ static bool write_tools(JsonWriter *writer, const Json *tools, Error *error)
 bool responses_translate(const Json *body, ResponseStore *store, Transcript *history, Json **turn, Error *error)
 {
     *turn = NULL;
+    if (json_number(json_get(body, "top_logprobs")) > 0)
+        return error_set(error, ERROR_UNSUPPORTED,
+                         "top_logprobs is set, but this route reports no logprobs. Use /v1/chat/completions.");
     TextBuffer text = {0};
     JsonWriter writer = {.out = &text};
     json_begin_object(&writer, NULL);

@@ -125,7 +125,8 @@ static bool take_finish(Choice *choice, const Pb__Finish *ending, Error *error)
     const char *message = ending->message ? ending->message : "The scheduler gave no reason.";
     switch (ending->reason) {
     case PB__FINISH__REASON__STOP_TOKEN:
-        CHECK(choice->tokens.count > 0);
+        if (choice->tokens.count == 0)
+            return error_set(error, ERROR_SYSTEM, "The scheduler reported a stop token, but sent none.");
         finish(choice, FINISH_STOP_TOKEN);
         return true;
     case PB__FINISH__REASON__LENGTH:

@@ -8,17 +8,12 @@
 #include "tokenizer_proc/generation/request_log.h"
 #include "tokenizer_proc/limits.h"
 
-enum {
-    SHARED_PROMPT_TOKENS_MIN = 64, /* a shorter prompt is computed n times sooner than it is waited for */
-};
-
 /* A choice, and its dealings with the engine. */
 typedef struct {
     Choice choice;
     Generation *generation;
     int32_t ordinal; /* among its prompt's n */
-    uint64_t seed;
-    uint64_t sequence_id; /* 0 until it is submitted */
+    uint64_t sequence_id;
     int64_t last_token_ns;
 } Run;
 
@@ -173,42 +168,6 @@ static void announce(const Run *run)
         event_active(generation->changed, 0, 0);
 }
 
-static void on_output(void *context, const Pb__Output *output);
-
-static void submit(Run *run, int32_t instance)
-{
-    const Prompt *prompt = run->choice.prompt;
-    Pb__Sampling sampling = prompt->parameters.sampling;
-    Pb__Scoring scoring = prompt->scoring;
-    sampling.seed = run->seed;
-
-    Pb__Submit message = PB__SUBMIT__INIT;
-    message.prompt = prompt->tokens.items;
-    message.n_prompt = prompt->tokens.count;
-    message.max_new_tokens = prompt->parameters.max_new_tokens;
-    message.sampling = &sampling;
-    message.scoring = scoring.outputs || scoring.has_prompt_start || scoring.hidden_states ? &scoring : NULL;
-    message.has_cache_salt = prompt->cache_salt.length > 0;
-    message.cache_salt = (ProtobufCBinaryData){prompt->cache_salt.length, (uint8_t *)prompt->cache_salt.bytes};
-    message.priority = prompt->priority;
-    run->choice.instance = engine_submit(run->generation->generator->engine, &message, instance, on_output, run);
-    run->sequence_id = message.id;
-}
-
-/* A long prompt's other choices wait until the first has put it in the prefix cache, and then share its KV. */
-static bool waits_for_first_choice(const Run *run)
-{
-    return run->ordinal > 0 && run->choice.prompt->tokens.count >= SHARED_PROMPT_TOKENS_MIN &&
-           !run->generation->model->options->disable_radix_cache;
-}
-
-static void submit_other_choices(Run *first)
-{
-    for (int32_t i = 1; i < first->choice.prompt->parameters.choice_count; i++)
-        if (!first[i].sequence_id && !first[i].choice.finish)
-            submit(&first[i], first->choice.instance);
-}
-
 static void on_output(void *context, const Pb__Output *output)
 {
     Run *run = context;
@@ -220,8 +179,6 @@ static void on_output(void *context, const Pb__Output *output)
     }
     if (!generation->request->is_probe)
         count_output(run, output, run->choice.tokens.count - old_tokens);
-    if (run->ordinal == 0 && old_tokens == 0 && (output->n_tokens || output->finish))
-        submit_other_choices(run);
     if (run->choice.finish)
         close_run(run);
     announce(run);
@@ -232,8 +189,7 @@ static size_t abort_matches(Generator *generator, Text name, bool (*matches)(Tex
     size_t count = 0;
     for (Generation *generation = LIST_FIRST(&generator->generations); generation;
          generation = LIST_NEXT(generation, links)) {
-        /* Backwards, so that a first choice hands over only to others that go on. */
-        for (size_t i = generation->run_count; i-- > 0 && !generation->request->is_probe;) {
+        for (size_t i = 0; i < generation->run_count && !generation->request->is_probe; i++) {
             Run *run = &generation->runs[i];
             if (!matches(run->choice.id, name))
                 continue;
@@ -243,8 +199,6 @@ static size_t abort_matches(Generator *generator, Text name, bool (*matches)(Tex
             choice_abort(&run->choice);
             close_run(run);
             announce(run);
-            if (run->ordinal == 0)
-                submit_other_choices(run);
         }
     }
     return count;
@@ -291,6 +245,27 @@ static uint64_t draw_seed(Generator *generator, const Run *run)
     return XXH3_64bits_withSeed(&generator->seeds_drawn, sizeof generator->seeds_drawn, generator->random_seed);
 }
 
+/* A prompt's n choices are n sequences. The scheduler's prefix cache lets them share the prompt's KV. */
+static void submit(Generator *generator, Run *run)
+{
+    const Prompt *prompt = run->choice.prompt;
+    Pb__Sampling sampling = prompt->parameters.sampling;
+    Pb__Scoring scoring = prompt->scoring;
+    sampling.seed = draw_seed(generator, run);
+
+    Pb__Submit message = PB__SUBMIT__INIT;
+    message.prompt = prompt->tokens.items;
+    message.n_prompt = prompt->tokens.count;
+    message.max_new_tokens = prompt->parameters.max_new_tokens;
+    message.sampling = &sampling;
+    message.scoring = scoring.outputs || scoring.has_prompt_start || scoring.hidden_states ? &scoring : NULL;
+    message.has_cache_salt = prompt->cache_salt.length > 0;
+    message.cache_salt = (ProtobufCBinaryData){prompt->cache_salt.length, (uint8_t *)prompt->cache_salt.bytes};
+    message.priority = prompt->priority;
+    run->choice.instance = engine_submit(generator->engine, &message, prompt->instance, on_output, run);
+    run->sequence_id = message.id;
+}
+
 static void on_changed(evutil_socket_t descriptor, short events, void *context)
 {
     (void)descriptor, (void)events;
@@ -315,11 +290,8 @@ bool generation_start(Generation *generation, Generator *generator, int64_t rece
     generator->run_count += generation->run_count;
 
     for (size_t i = 0; i < generation->run_count; i++) {
-        Run *run = &generation->runs[i];
-        run->seed = draw_seed(generator, run);
-        request_log_start(&run->choice);
-        if (!waits_for_first_choice(run))
-            submit(run, run->choice.prompt->instance);
+        request_log_start(&generation->runs[i].choice);
+        submit(generator, &generation->runs[i]);
     }
     return true;
 }

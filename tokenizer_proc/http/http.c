@@ -8,8 +8,9 @@
 #include <event2/listener.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/resource.h>
+#include <stdio.h>
 
+#include "common/arithmetic.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "tokenizer_proc/limits.h"
@@ -39,6 +40,7 @@ struct HttpExchange {
     struct bufferevent *socket;
     HttpWatcher watcher;
     bool is_streaming;
+    bool is_chunked; /* not under HTTP/1.0 */
     bool is_congested;
     bool is_answered;
 };
@@ -136,15 +138,6 @@ static void on_accept_failed(struct evconnlistener *listener, void *http)
     event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener, &accept_pause);
 }
 
-static void raise_descriptor_limit(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-        limit.rlim_cur = limit.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &limit);
-    }
-}
-
 HttpServer *http_server_create(struct event_base *loop, int listener, HttpHandler handler, Error *error)
 {
     HttpServer *server = NEW(HttpServer);
@@ -158,7 +151,6 @@ HttpServer *http_server_create(struct event_base *loop, int listener, HttpHandle
     evhttp_set_flags(server->http, EVHTTP_SERVER_LINGERING_CLOSE);
     evhttp_set_timeout_tv(server->http, &idle_timeout);
     evhttp_set_gencb(server->http, on_request, server);
-    raise_descriptor_limit();
 
     struct evhttp_bound_socket *bound = NULL;
     if (evutil_make_socket_nonblocking(listener) == 0)
@@ -279,15 +271,50 @@ static void on_stream_drained(struct evhttp_connection *connection, void *contex
     }
 }
 
+static void begin_stream(HttpExchange *exchange)
+{
+    http_set_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
+    http_set_header(exchange, "Cache-Control", "no-cache");
+    http_set_header(exchange, "X-Accel-Buffering", "no");
+    evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
+    exchange->is_streaming = true;
+    exchange->is_chunked =
+        evhttp_find_header(evhttp_request_get_output_headers(exchange->request), "Transfer-Encoding") != NULL;
+}
+
+/* libevent would first have epoll watch the socket, and afterwards stop it: three system calls for each event in place
+ * of one. What the socket does not take now goes its way, and so does the discovery of an error. */
+static void send_chunk_at_once(HttpExchange *exchange, Text chunk)
+{
+    char size[24];
+    struct iovec pieces[] = {{size, (size_t)snprintf(size, sizeof size, "%zx\r\n", chunk.length)},
+                             {(char *)chunk.bytes, chunk.length},
+                             {"\r\n", 2}};
+    ssize_t result = sendmsg(bufferevent_getfd(exchange->socket),
+                             &(struct msghdr){.msg_iov = pieces, .msg_iovlen = COUNT_OF(pieces)}, MSG_NOSIGNAL);
+    size_t sent = result > 0 ? (size_t)result : 0;
+    for (size_t i = 0; i < COUNT_OF(pieces); i++) {
+        size_t skipped = MIN(sent, pieces[i].iov_len);
+        sent -= skipped;
+        if (skipped < pieces[i].iov_len)
+            CHECK(bufferevent_write(exchange->socket, (char *)pieces[i].iov_base + skipped,
+                                    pieces[i].iov_len - skipped) == 0);
+    }
+}
+
+static size_t unsent_bytes(const HttpExchange *exchange)
+{
+    return evbuffer_get_length(bufferevent_get_output(exchange->socket));
+}
+
 void http_stream_write(HttpExchange *exchange, Text events)
 {
-    if (!exchange->is_streaming) {
-        exchange->is_streaming = true;
-        http_set_header(exchange, "Content-Type", "text/event-stream; charset=utf-8");
-        http_set_header(exchange, "Cache-Control", "no-cache");
-        http_set_header(exchange, "X-Accel-Buffering", "no");
-        evhttp_send_reply_start(exchange->request, HTTP_OK, NULL);
+    if (exchange->is_chunked && unsent_bytes(exchange) == 0) {
+        send_chunk_at_once(exchange, events);
+        return;
     }
+    if (!exchange->is_streaming)
+        begin_stream(exchange);
     struct evbuffer *outgoing = exchange->server->outgoing;
     CHECK(evbuffer_add(outgoing, events.bytes, events.length) == 0);
     evhttp_send_reply_chunk_with_cb(exchange->request, outgoing, on_stream_drained, exchange);
@@ -300,7 +327,7 @@ bool http_stream_has_begun(const HttpExchange *exchange)
 
 bool http_stream_is_congested(HttpExchange *exchange)
 {
-    if (evbuffer_get_length(bufferevent_get_output(exchange->socket)) > CONGESTED_BYTES)
+    if (unsent_bytes(exchange) > CONGESTED_BYTES)
         exchange->is_congested = true;
     return exchange->is_congested;
 }

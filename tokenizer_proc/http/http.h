@@ -36,7 +36,7 @@ void http_server_destroy(HttpServer *server);
 size_t http_server_open_exchanges(const HttpServer *server);
 
 HttpMethod http_method(const HttpExchange *exchange);
-/* These three undo percent-encoding where it applies. A missing header or parameter is NULL. */
+/* The path and the query have their percent-encoding undone. A missing header or parameter is NULL. */
 Text http_path(const HttpExchange *exchange, Arena *arena);
 const char *http_query(const HttpExchange *exchange, const char *name, Arena *arena);
 const char *http_header(const HttpExchange *exchange, const char *name);
@@ -57,7 +57,7 @@ void http_set_header(HttpExchange *exchange, const char *name, const char *value
 /* Takes the bytes of `body` and leaves it empty. */
 void http_reply(HttpExchange *exchange, int status, const char *content_type, TextBuffer *body);
 
-/* Server-sent events. The first write sends the headers, with status 200. */
+/* Server-sent events, never empty. The first write sends the headers, with status 200. */
 void http_stream_write(HttpExchange *exchange, Text events);
 bool http_stream_has_begun(const HttpExchange *exchange);
 /* Whether so much is unsent that the writer should hold back until `caught_up`. */

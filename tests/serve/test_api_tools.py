@@ -1,0 +1,136 @@
+"""Reasoning and tool calls through all three chat APIs. A regex dictates what the model writes."""
+
+import json
+
+import pytest
+
+from serve.api_support import TINY, anthropic_client, openai_client, post, saying
+
+pytestmark = pytest.mark.sanitized
+
+TEMPLATE = """\
+{%- if tools %}tools: {{ tools | tojson }}
+{% endif %}
+{%- for message in messages %}{{ message.role }}: {{ message.reasoning_content or '' }}|{{ message.content }}
+{%- for call in message.tool_calls or [] %}|{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}
+{{ '' }}
+{% endfor %}assistant: {% if think_first %}<think>{% endif %}"""
+FUNCTION = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+CHAT_TOOLS = [{"type": "function", "function": FUNCTION}]
+ARGUMENTS = [{"city": 'Pa"ris'}, {}]
+CALLS = "".join(f"<tool_call>\n{json.dumps({'name': 'weather', 'arguments': a})}\n</tool_call>" for a in ARGUMENTS)
+REPLY = saying(f"<think>Hmm.</think>Let me look.{CALLS}")
+ASK = [{"role": "user", "content": "Weather?"}]
+
+
+@pytest.fixture(scope="module")
+def server(serve_for_module, tmp_path_factory):
+    template = tmp_path_factory.mktemp("template") / "tools.jinja"
+    template.write_text(TEMPLATE)
+    return serve_for_module(
+        *TINY, "--chat-template", template, "--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"
+    )
+
+
+@pytest.fixture
+def client(server):
+    with openai_client(server) as client:
+        yield client
+
+
+@pytest.fixture
+def claude(server):
+    with anthropic_client(server) as client:
+        yield client
+
+
+def chat_prompt_tokens(server, messages):
+    return post(server, "/tokenize", messages=messages, tools=CHAT_TOOLS)["count"]
+
+
+def whole_conversation():
+    """The history that each API's own form of the reply and of two results must amount to."""
+    calls = [{"type": "function", "function": {"name": "weather", "arguments": a}} for a in ARGUMENTS]
+    reply = {"role": "assistant", "reasoning_content": "Hmm.", "content": "Let me look.", "tool_calls": calls}
+    return [*ASK, reply, *[{"role": "tool", "content": "Sunny"}] * 2]
+
+
+def test_chat(server, client):
+    ask = dict(model="m", messages=ASK, tools=CHAT_TOOLS, extra_body=REPLY)
+    reply = client.chat.completions.create(**ask)
+    with client.chat.completions.stream(**ask) as events:
+        streamed = events.get_final_completion()
+    for (choice,) in (reply.choices, streamed.choices):
+        message = choice.message
+        assert (message.reasoning_content, message.content, choice.finish_reason) == (
+            "Hmm.",
+            "Let me look.",
+            "tool_calls",
+        )
+        assert [json.loads(call.function.arguments) for call in message.tool_calls] == ARGUMENTS
+        assert len({call.id for call in message.tool_calls}) == 2
+    assert 0 < reply.usage.reasoning_tokens <= len("<think>Hmm.</think>")
+
+    message = reply.choices[0].message
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "Sunny"} for call in message.tool_calls]
+    again = client.chat.completions.create(
+        model="m", messages=[*ASK, message, *results], tools=CHAT_TOOLS, max_tokens=1
+    )
+    assert again.usage.prompt_tokens == chat_prompt_tokens(server, whole_conversation())
+
+
+def test_parsing_can_be_turned_off(client):
+    fields = {**REPLY, "separate_reasoning": False}
+    reply = client.chat.completions.create(
+        model="m", messages=ASK, tools=CHAT_TOOLS, tool_choice="none", extra_body=fields
+    )
+    (choice,) = reply.choices
+    assert choice.message.content == f"<think>Hmm.</think>Let me look.{CALLS}"
+    assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
+
+
+def test_reasoning_in_one_piece(client):
+    fields = {**saying("<think>One two three four.</think>Done"), "stream_reasoning": False}
+    chunks = client.chat.completions.create(model="m", messages=ASK, stream=True, extra_body=fields)
+    assert [text for chunk in chunks if (text := chunk.choices[0].delta.reasoning_content)] == ["One two three four."]
+
+
+def test_a_template_that_opens_the_reasoning(client):
+    fields = {"chat_template_kwargs": {"think_first": True}, "ignore_eos": True}
+    reply = client.chat.completions.create(model="m", messages=ASK, max_tokens=5, seed=1, extra_body=fields)
+    assert reply.choices[0].message.reasoning_content and not reply.choices[0].message.content
+    assert reply.usage.reasoning_tokens == 5
+
+
+def test_responses(server, client):
+    ask = dict(model="m", tools=[{"type": "function", **FUNCTION}])
+    reply = client.responses.create(**ask, input=ASK, extra_body=REPLY)
+    with client.responses.stream(**ask, input=ASK, extra_body=REPLY) as events:
+        streamed = events.get_final_response()
+    for reasoning, message, *calls in (reply.output, streamed.output):
+        assert (reasoning.content[0].text, message.content[0].text) == ("Hmm.", "Let me look.")
+        assert [json.loads(call.arguments) for call in calls] == ARGUMENTS
+
+    results = [
+        {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"} for call in reply.output[2:]
+    ]
+    for history in (dict(input=[*ASK, *reply.output, *results]), dict(input=results, previous_response_id=reply.id)):
+        again = client.responses.create(**ask, **history, max_output_tokens=1)
+        assert again.usage.input_tokens == chat_prompt_tokens(server, whole_conversation())
+
+
+def test_anthropic(server, claude):
+    ask = dict(model="m", tools=[{"name": "weather", "input_schema": FUNCTION["parameters"]}])
+    reply = claude.messages.create(**ask, messages=ASK, max_tokens=500, extra_body=REPLY)
+    with claude.messages.stream(**ask, messages=ASK, max_tokens=500, extra_body=REPLY) as events:
+        streamed = events.get_final_message()
+    for message in (reply, streamed):
+        thinking, text, *calls = message.content
+        assert (thinking.thinking, text.text, message.stop_reason) == ("Hmm.", "Let me look.", "tool_use")
+        assert [call.input for call in calls] == ARGUMENTS
+
+    results = [{"type": "tool_result", "tool_use_id": call.id, "content": "Sunny"} for call in reply.content[2:]]
+    history = [*ASK, {"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+    assert claude.messages.count_tokens(**ask, messages=history).input_tokens == chat_prompt_tokens(
+        server, whole_conversation()
+    )
