@@ -6,9 +6,15 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Tiles stay in registers only if every loop over them is unrolled and every index is a constant. */
+/* Tiles stay in registers only if every loop over them is unrolled and every index is a constant. Sanitizers
+ * would take minutes to instrument all those copies. */
+#ifdef __SANITIZE_ADDRESS__
+#define INLINE static inline
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 typedef float Vector __attribute__((vector_size(LANES * 4)));
 typedef int32_t Integers __attribute__((vector_size(LANES * 4)));
