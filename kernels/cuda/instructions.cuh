@@ -149,7 +149,29 @@ struct Barrier {
     }
 };
 
-/* Orders this thread's writes to shared memory before what the copy engine and wgmma do next. */
+/* A place in a ring of stages that a producer fills and consumers drain. `lap` is the phase of a stage's barriers. */
+template <typename Stage>
+struct Ring {
+    Stage *stages;
+    int size;
+    int index = 0;
+    int lap = 0;
+
+    __device__ Stage &stage() const
+    {
+        return stages[index];
+    }
+
+    __device__ void advance()
+    {
+        if (++index == size) {
+            index = 0;
+            lap++;
+        }
+    }
+};
+
+/* Orders this thread's reads and writes of shared memory before what the copy engine and wgmma do next. */
 __device__ inline void fence_async_proxy()
 {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -176,6 +198,10 @@ constexpr int TILE_ROW_BYTES = 128;
 /* Describes a matrix of 16-bit values to the copy engine. Pass it to the kernel as a __grid_constant__. */
 bool describe_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t columns, uint32_t tile_rows,
                     Error *error);
+
+/* The same, for tiles that land as they lie and are up to 1024 bytes wide. Their `column` counts 32-bit words. */
+bool describe_plain_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint32_t tile_rows,
+                          uint32_t tile_row_bytes, Error *error);
 
 __device__ inline void copy_tile(void *shared, const CUtensorMap &map, int row, int column, Barrier &arrival,
                                  uint64_t policy)

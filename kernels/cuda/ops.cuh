@@ -12,6 +12,7 @@ bool run_embed(const Context &context, const EmbedOp &op, const Launch &step, Er
 
 /* norm.cu. These finish the norm themselves, and leave Normed.squares alone. */
 bool run_add_norm(const Context &context, const AddNormOp &op, int rows, Error *error);
+bool run_norm(const Context &context, const ResidualUpdate &updated, int rows, Error *error);
 bool run_select_rows(const Context &context, const SelectRowsOp &op, const Launch &step, Error *error);
 
 constexpr int NORM_WIDTH_MAX = 32768;

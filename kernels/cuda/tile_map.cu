@@ -14,19 +14,34 @@ static PFN_cuTensorMapEncodeTiled_v12000 find_encoder()
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encoder);
 }
 
-bool describe_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t columns, uint32_t tile_rows,
-                    Error *error)
+static bool describe(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint32_t tile_rows,
+                     uint32_t tile_row_bytes, bool swizzled, Error *error)
 {
     static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
     if (!encode)
         return error_set(error, ERROR_SYSTEM, "The NVIDIA driver has no cuTensorMapEncodeTiled; it is too old.");
 
-    const uint64_t sizes[] = {columns, rows}, row_bytes[] = {columns * sizeof(uint16_t)};
-    const uint32_t tile[] = {TILE_COLUMNS, tile_rows}, steps[] = {1, 1};
-    CUresult status = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void *>(matrix), sizes, row_bytes, tile,
-                             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+    const uint32_t element_bytes = swizzled ? 2 : 4;
+    const uint64_t sizes[] = {row_bytes / element_bytes, rows};
+    const uint32_t tile[] = {tile_row_bytes / element_bytes, tile_rows}, steps[] = {1, 1};
+    CUresult status = encode(map, swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 2,
+                             const_cast<void *>(matrix), sizes, &row_bytes, tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                             swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
                              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return status == CUDA_SUCCESS ||
-           error_set(error, ERROR_SYSTEM, "CUDA could not describe a %lu x %lu matrix to the copy engine (error %d).",
-                     rows, columns, status);
+           error_set(error, ERROR_SYSTEM,
+                     "CUDA could not describe %lu rows of %lu bytes to the copy engine (error %d).", rows, row_bytes,
+                     status);
+}
+
+bool describe_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t columns, uint32_t tile_rows,
+                    Error *error)
+{
+    return describe(map, matrix, rows, columns * sizeof(uint16_t), tile_rows, TILE_ROW_BYTES, true, error);
+}
+
+bool describe_plain_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint32_t tile_rows,
+                          uint32_t tile_row_bytes, Error *error)
+{
+    return describe(map, matrix, rows, row_bytes, tile_rows, tile_row_bytes, false, error);
 }

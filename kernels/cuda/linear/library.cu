@@ -83,10 +83,10 @@ static bool multiply(Library &library, const Context &context, DType dtype, cons
         library.plans.clear();
     auto [entry, is_new] = library.plans.try_emplace({p.rows, p.inputs, p.outputs, dtype, p.stores_f32});
     Plan &plan = entry->second;
-    const float one = 1, zero = 0;
+    const float one = 1, kept = p.epilogue == LINEAR_RESIDUAL;
     return (!is_new || make_plan(library, dtype, p, plan, error)) &&
            cublas_check(cublasLtMatmul(library.handle, &plan.operation, &one, p.weight, &plan.weight, p.in, &plan.in,
-                                       &zero, out, &plan.out, out, &plan.out, &plan.algorithm, library.workspace,
+                                       &kept, out, &plan.out, out, &plan.out, &plan.algorithm, library.workspace,
                                        library.workspace_bytes, context.stream),
                         "queue a product", error);
 }
@@ -166,7 +166,7 @@ static __global__ void swiglu_kernel(Product p, const T *gate_up)
 bool run_library_product(Library *library, const Context &context, DType dtype, const Product &p, void *scratch,
                          Error *error)
 {
-    CHECK(p.epilogue != LINEAR_RESIDUAL);
+    CHECK(!p.norm_weight);
     return with_type(dtype, [&](auto type) {
         using T = decltype(type);
         if (p.in_parts > 0 && !launch(context, scale_input_kernel<T>, {dim3(p.rows), THREADS}, error, p))

@@ -8,7 +8,7 @@ struct Library;
 Library *library_create(void *workspace, size_t workspace_bytes, Error *error);
 void library_destroy(Library *library);
 
-/* Takes every product whose epilogue is not LINEAR_RESIDUAL. A scaled input is scaled in place. For SwiGLU, `scratch`
- * holds the gate and up values on their way. */
+/* LINEAR_RESIDUAL comes without a norm. A scaled input is scaled in place. For SwiGLU, `scratch` holds the gate and up
+ * values on their way. */
 bool run_library_product(Library *library, const Context &context, DType dtype, const Product &product, void *scratch,
                          Error *error);

@@ -5,7 +5,6 @@
 #include "kernels/cuda/linear/library.cuh"
 #include "kernels/cuda/ops.cuh"
 
-constexpr int TILE_PRODUCT_ROWS_MAX = 128;
 constexpr int TILE_OUTPUTS_MIN = 64;
 
 enum class Kernel {
@@ -42,8 +41,7 @@ bool linear_supports(const Context &context, const LinearOp &op, Error *error)
 
 size_t linear_scratch_bytes(const LinearOp &op)
 {
-    return op.epilogue == LINEAR_STORE ? 0
-                                       : size_t(op.in.values->rows) * op.weight->rows * dtype_bytes(op.weight->dtype);
+    return op.epilogue == LINEAR_SWIGLU ? 2 * tensor_bytes(op.out) : 0;
 }
 
 Linear *linear_create(void *workspace, void *scratch, Error *error)
@@ -64,27 +62,22 @@ void linear_note_finished_norm(Linear *linear, const Normed &normed)
         linear->norm_parts[normed.squares->data] = 0;
 }
 
-static int knob(const char *name, int fallback)
-{
-    const char *value = getenv(name);
-    return value ? atoi(value) : fallback;
-}
-
 static Kernel choose_kernel(const Context &context, const LinearOp &op, int rows)
 {
     if (context.deterministic)
         return Kernel::TILE;
-    if (!has_fused_kernels(context, op) || rows > knob("K_TILE", TILE_PRODUCT_ROWS_MAX))
+    /* The wider the model, the longer its products stay bound by their weights. */
+    const int tile_rows_max = MIN(op.weight->rows, op.weight->columns) >= 4096 ? 128 : 64;
+    if (!has_fused_kernels(context, op) || rows > knob("K_TILE", tile_rows_max))
         return Kernel::LIBRARY;
     return rows <= knob("K_STREAM", STREAM_ROWS_MAX) ? Kernel::STREAM : Kernel::TILE;
 }
 
 /* Values that have not been divided yet can pass the range of float16, so only bfloat16 leaves a norm unfinished. */
-static bool can_fuse_residual(const LinearOp &op, Kernel kernel)
+static bool can_fuse_norm(const LinearOp &op, Kernel kernel)
 {
-    return kernel != Kernel::LIBRARY &&
-           (!op.update.norm_weight || (op.weight->dtype == DTYPE_BF16 && op.update.out.squares &&
-                                       op.weight->rows <= NORM_PARTS * TILE_OUTPUTS_MIN));
+    return kernel != Kernel::LIBRARY && op.weight->dtype == DTYPE_BF16 && op.update.out.squares &&
+           op.weight->rows <= NORM_PARTS * TILE_OUTPUTS_MIN;
 }
 
 static Product describe(Linear &linear, const LinearOp &op, int rows)
@@ -100,6 +93,7 @@ static Product describe(Linear &linear, const LinearOp &op, int rows)
     product.inputs = op.weight->columns;
     product.outputs = op.weight->rows;
     product.epilogue = op.epilogue;
+    product.early = knob("K_EARLY", rows <= 32);
     if (op.epilogue != LINEAR_RESIDUAL) {
         product.stores_f32 = op.out->dtype == DTYPE_F32;
         product.out = op.out->data;
@@ -107,25 +101,26 @@ static Product describe(Linear &linear, const LinearOp &op, int rows)
     }
     product.residual = data_of<float>(op.update.residual);
     product.norm_weight = data_of<void>(op.update.norm_weight);
-    product.out = data_of<void>(op.update.out.values);
+    product.stores_f32 = !product.norm_weight;
+    product.out = product.norm_weight ? op.update.out.values->data : product.residual;
     product.out_squares = data_of<float>(op.update.out.squares);
     return product;
 }
 
 static bool run_with_separate_norm(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
 {
-    const Tensor addend = {linear->scratch, op.weight->dtype, rows, op.weight->rows};
-    const LinearOp store = {op.in, op.weight, op.bias, LINEAR_STORE, &addend, {}};
-    if (!run_linear(linear, context, store, rows, error))
+    LinearOp without_norm = op;
+    without_norm.update.norm_weight = nullptr;
+    if (!run_linear(linear, context, without_norm, rows, error))
         return false;
     linear_note_finished_norm(linear, op.update.out);
-    return run_add_norm(context, {&addend, false, op.update}, rows, error);
+    return run_norm(context, op.update, rows, error);
 }
 
 bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
 {
     const Kernel kernel = choose_kernel(context, op, rows);
-    if (op.epilogue == LINEAR_RESIDUAL && !can_fuse_residual(op, kernel))
+    if (op.epilogue == LINEAR_RESIDUAL && op.update.norm_weight && !can_fuse_norm(op, kernel))
         return run_with_separate_norm(linear, context, op, rows, error);
 
     const Product product = describe(*linear, op, rows);

@@ -1,7 +1,7 @@
 /* OP_LINEAR on CUDA. The row count picks the kernel:
  *
- *   a few rows        stream.cu    bound by reading the weights, and by the fixed cost of a kernel
- *   up to about 100   tile.cu      still bound by the weights, but the activations must be shared more widely
+ *   up to 8 rows      stream.cu    bound by reading the weights, and by the fixed cost of a kernel
+ *   up to 64 or 128   tile.cu      still bound by the weights, but the activations must be shared more widely
  *   more              library.cu   bound by arithmetic: cuBLASLt, then a kernel for the epilogue
  *
  * The first two need Hopper. They fuse the epilogue, and leave an RMS norm's division to the next product. */

@@ -24,10 +24,17 @@ struct Product {
     float *residual;
     const void *norm_weight;
     float *out_squares;
+    int early;
 };
 
+inline int knob(const char *name, int fallback)
+{
+    const char *value = getenv(name);
+    return value ? atoi(value) : fallback;
+}
+
 /* Each returns through `out_parts` how many partial sums it leaves in a row of out_squares. */
-constexpr int STREAM_ROWS_MAX = 16;
+constexpr int STREAM_ROWS_MAX = 8;
 bool run_stream_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 

@@ -1,9 +1,9 @@
-/* A product with up to 16 rows, where nothing matters but reading the weights once, without a pause.
+/* A product with up to 8 rows, where nothing matters but reading the weights once, without a pause.
  *
- * A block takes whole tiles of 16 weight rows, so nothing is summed between blocks. One warp copies them through a
+ * A block takes whole tiles of 16 weight rows, so nothing is summed between blocks. One thread copies them through a
  * ring in shared memory, and starts before the previous kernel has ended; a small model's whole matrix is in place by
  * the time its input exists. Eight warps split each stage along the inputs. The weights are mma's A operand and the
- * batch its 8 columns, so 8 rows cost what one does. */
+ * batch its 8 columns, so 8 rows cost little more than one. */
 #include "kernels/cuda/linear/product.cuh"
 
 constexpr int TILE_ROWS = 16;
@@ -11,10 +11,12 @@ constexpr int COMPUTE_WARPS = 8;
 constexpr int COMPUTE_THREADS = COMPUTE_WARPS * WARP;
 constexpr int THREADS = COMPUTE_THREADS + 2 * WARP; /* one more warp copies, and one works out the norm's scales */
 
-/* A sum does not care in what order its terms come, so each lane takes 8 neighbouring inputs for two mma steps. */
+/* A sum does not care in what order its terms come, so a lane takes a piece of 8 neighbouring inputs for two mma steps.
+ * Four lanes take neighbouring pieces, and each takes two of every stage. */
 constexpr int PIECE_INPUTS = 8;
-constexpr int WARP_PIECES = 2; /* for each lane, in each stage */
-constexpr int STAGE_INPUTS = COMPUTE_WARPS * WARP_PIECES * 4 * PIECE_INPUTS;
+constexpr int PIECE_STRIDE = 4;
+constexpr int STAGE_PIECES = COMPUTE_WARPS * 2 * PIECE_STRIDE;
+constexpr int STAGE_INPUTS = STAGE_PIECES * PIECE_INPUTS;
 constexpr int STAGES_MAX = 6;
 
 enum {
@@ -22,130 +24,106 @@ enum {
     FIRST_TILE_BARRIER, /* also waits for the scales */
 };
 
-/* The padding puts the two rows that a quarter of a warp reads into different banks. */
 struct Stage {
-    uint4 pieces[TILE_ROWS][STAGE_INPUTS / PIECE_INPUTS + 4];
+    uint4 pieces[TILE_ROWS][STAGE_PIECES];
 };
 
-/* GROUPS counts the batch in eights. The ring follows this in shared memory. */
-template <int GROUPS>
+/* The ring follows this in shared memory. */
 struct alignas(128) Shared {
     Barrier filled[STAGES_MAX];
     Barrier drained[STAGES_MAX];
-    float scales[8 * GROUPS];
-    float sums[2][COMPUTE_WARPS][8 * GROUPS][TILE_ROWS]; /* tiles take turns, so one barrier a tile is enough */
+    float scales[STREAM_ROWS_MAX];
+    float sums[2][COMPUTE_WARPS][STREAM_ROWS_MAX][TILE_ROWS]; /* tiles take turns, so one barrier a tile is enough */
 };
 
-struct Ring {
-    Stage *stages;
-    int size;
-    int index = 0;
-    int lap = 0;
-
-    __device__ void advance()
-    {
-        if (++index == size) {
-            index = 0;
-            lap++;
-        }
-    }
-};
+static_assert(sizeof(Shared) + STAGES_MAX * sizeof(Stage) <= HALF_SM_SHARED_BYTES);
 
 #if COMPILING_FOR_HOPPER
 
-template <typename T, int GROUPS>
-static __device__ void fetch_weights(const Product &p, int tile_count, Shared<GROUPS> &shared, Ring ring)
+/* One thread. A copy takes about 50 ns to issue, however small it is, so each is a whole half of a stage. */
+static __device__ void fetch_weights(const Product &p, const CUtensorMap &weights, int tile_count, Shared &shared,
+                                     Ring<Stage> ring)
 {
-    const int lane = threadIdx.x % WARP;
     for (int tile = blockIdx.x; tile < tile_count; tile += gridDim.x) {
-        int row = min(half_start<TILE_ROWS>(p, tile, lane / 8) + lane % 8, p.outputs - 1);
-        const T *weights = static_cast<const T *>(p.weight) + size_t(row) * p.inputs;
-        for (int first = 0; first < p.inputs; first += STAGE_INPUTS, ring.advance()) {
-            uint32_t bytes = min(STAGE_INPUTS, p.inputs - first) * sizeof(T);
+        for (int word = 0; word < p.inputs / 2; word += STAGE_INPUTS / 2, ring.advance()) {
             if (ring.lap > 0)
                 shared.drained[ring.index].wait(ring.lap - 1);
-            if (lane == 0)
-                shared.filled[ring.index].arrive_expecting(TILE_ROWS * bytes);
-            __syncwarp();
-            if (lane < TILE_ROWS)
-                copy_bulk(ring.stages[ring.index].pieces[lane], weights + first, bytes, shared.filled[ring.index],
-                          EVICT_FIRST);
+            shared.filled[ring.index].arrive_expecting(sizeof(Stage));
+            for (int half = 0; half < 2; half++)
+                copy_tile(ring.stage().pieces[half * TILE_ROWS / 2], weights, half_start<TILE_ROWS>(p, tile, half),
+                          word, shared.filled[ring.index], EVICT_FIRST);
         }
     }
-    /* Now, so that the next kernel's first copies queue right behind this one's last. */
-    let_next_start();
 }
 
-/* One compute thread's share of every stage: which pieces, and of which rows of the input. */
-template <typename T, int GROUPS>
+static __device__ uint4 select(bool first, uint4 a, uint4 b)
+{
+    return {first ? a.x : b.x, first ? a.y : b.y, first ? a.z : b.z, first ? a.w : b.w};
+}
+
+/* One compute thread's share of every stage: two pieces of two weight rows, and of one row of the input. */
+template <typename T>
 struct Share {
-    static constexpr int PIECE_STRIDE = 4;
-    using Inputs = uint4[WARP_PIECES][GROUPS];
-
-    int first_piece = threadIdx.x / WARP * WARP_PIECES * PIECE_STRIDE + threadIdx.x % 4;
+    const int row = threadIdx.x % WARP / 4;
+    const int first_piece = threadIdx.x / WARP * 2 * PIECE_STRIDE + threadIdx.x % 4;
     int inputs_left; /* from its first piece on */
-    const T *in[GROUPS];
+    const T *in;
 
-    __device__ explicit Share(const Product &p) : inputs_left(p.inputs - first_piece * PIECE_INPUTS)
+    /* Columns of the mma beyond the batch repeat its last row, and are never stored. */
+    __device__ explicit Share(const Product &p)
+        : inputs_left(p.inputs - first_piece * PIECE_INPUTS),
+          in(static_cast<const T *>(p.in) + min(row, p.rows - 1) * p.inputs + first_piece * PIECE_INPUTS)
     {
-        /* Columns of the mma beyond the batch repeat its last row, and are never stored. */
-        for (int group = 0; group < GROUPS; group++)
-            in[group] = static_cast<const T *>(p.in) + first_piece * PIECE_INPUTS +
-                        min(8 * group + int(threadIdx.x % WARP / 4), p.rows - 1) * p.inputs;
     }
 
-    __device__ void load(Inputs &inputs, int first_input) const
+    __device__ void load(uint4 (&inputs)[2], int first_input) const
     {
 #pragma unroll
-        for (int i = 0; i < WARP_PIECES * GROUPS; i++) {
-            int input = first_input + i / GROUPS * PIECE_STRIDE * PIECE_INPUTS;
-            inputs[i / GROUPS][i % GROUPS] =
-                input < inputs_left ? *reinterpret_cast<const uint4 *>(in[i % GROUPS] + input) : uint4{};
+        for (int piece = 0; piece < 2; piece++) {
+            int input = first_input + piece * PIECE_STRIDE * PIECE_INPUTS;
+            inputs[piece] = input < inputs_left ? *reinterpret_cast<const uint4 *>(in + input) : uint4{};
         }
     }
 
-    __device__ void multiply(float (&sums)[WARP_PIECES][GROUPS][4], const Stage &stage, const Inputs &inputs,
-                             int first_input) const
+    __device__ void multiply(float (&sums)[4], const Stage &stage, const uint4 (&inputs)[2]) const
     {
-        const int row = threadIdx.x % WARP / 4;
+        /* Odd rows read their two pieces in the other order, which keeps each quarter of a warp on distinct banks. */
+        const int odd = row % 2;
+        uint4 read[2][2];
 #pragma unroll
-        for (int piece = 0; piece < WARP_PIECES; piece++) {
-            uint4 low = {}, high = {};
-            if (first_input + piece * PIECE_STRIDE * PIECE_INPUTS < inputs_left) {
-                low = stage.pieces[row][first_piece + piece * PIECE_STRIDE];
-                high = stage.pieces[row + 8][first_piece + piece * PIECE_STRIDE];
-            }
+        for (int i = 0; i < 4; i++)
+            read[i / 2][i % 2] = stage.pieces[row + i / 2 * 8][first_piece + (i % 2 ^ odd) * PIECE_STRIDE];
 #pragma unroll
-            for (int group = 0; group < GROUPS; group++) {
-                const uint4 &b = inputs[piece][group];
-                mma_16x8x16<T>(sums[piece][group], {low.x, high.x, low.y, high.y}, b.x, b.y);
-                mma_16x8x16<T>(sums[piece][group], {low.z, high.z, low.w, high.w}, b.z, b.w);
-            }
+        for (int piece = 0; piece < 2; piece++) {
+            const uint4 low = select(odd, read[0][piece ^ 1], read[0][piece]);
+            const uint4 high = select(odd, read[1][piece ^ 1], read[1][piece]);
+            mma_16x8x16<T>(sums, {low.x, high.x, low.y, high.y}, inputs[piece].x, inputs[piece].y);
+            mma_16x8x16<T>(sums, {low.z, high.z, low.w, high.w}, inputs[piece].z, inputs[piece].w);
         }
     }
 };
 
-template <typename T, int GROUPS>
-static __device__ void multiply(const Product &p, int tile_count, Shared<GROUPS> &shared, Ring ring)
+template <typename T>
+static __device__ void multiply(const Product &p, int tile_count, Shared &shared, Ring<Stage> ring)
 {
-    constexpr int WINDOW_STAGES = 4 / GROUPS, WINDOW_INPUTS = WINDOW_STAGES * STAGE_INPUTS;
+    constexpr int WINDOW_STAGES = 4, WINDOW_INPUTS = WINDOW_STAGES * STAGE_INPUTS;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     /* The first warps also finish the outputs, with eight lanes to a row of the batch. */
     const int out_row = threadIdx.x / 8, out_offset = threadIdx.x % 8;
     const bool finishes = warp * (WARP / 8) < p.rows;
-
-    const Share<T, GROUPS> share(p);
+    const Share<T> share(p);
+    int refills = DIVIDE_UP(tile_count - blockIdx.x, gridDim.x) * DIVIDE_UP(p.inputs, STAGE_INPUTS) - ring.size;
 
     wait_for_previous();
     /* The input runs a few stages ahead, in registers. Where that is all of it, it is loaded only once. */
-    uint4 window[WINDOW_STAGES][WARP_PIECES][GROUPS];
+    uint4 window[WINDOW_STAGES][2];
 #pragma unroll
     for (int s = 0; s < WINDOW_STAGES; s++)
         share.load(window[s], s * STAGE_INPUTS);
     float squares = 0;
     for (int tile = blockIdx.x, turn = 0; tile < tile_count; tile += gridDim.x, turn ^= 1) {
         const Outputs<T, TILE_ROWS, 1> outputs(p, finishes, out_row, tile, out_offset);
-        float sums[WARP_PIECES][GROUPS][4] = {};
+        float sums[4] = {};
         for (int first = 0; first < p.inputs; first += WINDOW_INPUTS) {
 #pragma unroll
             for (int s = 0; s < WINDOW_STAGES; s++) {
@@ -153,10 +131,14 @@ static __device__ void multiply(const Product &p, int tile_count, Shared<GROUPS>
                 if (inputs_left <= 0)
                     break;
                 shared.filled[ring.index].wait(ring.lap);
-                share.multiply(sums, ring.stages[ring.index], window[s], first + s * STAGE_INPUTS);
-                __syncwarp();
-                if (lane == 0)
-                    shared.drained[ring.index].arrive();
+                share.multiply(sums, ring.stage(), window[s]);
+                if (refills-- > 0) {
+                    /* Without the fence, the next copy can overtake reads that are still queued. */
+                    fence_async_proxy();
+                    __syncwarp();
+                    if (lane == 0)
+                        shared.drained[ring.index].arrive();
+                }
                 ring.advance();
                 if (p.inputs > WINDOW_INPUTS)
                     share.load(window[s], (inputs_left > WINDOW_INPUTS ? first + WINDOW_INPUTS : 0) + s * STAGE_INPUTS);
@@ -164,9 +146,8 @@ static __device__ void multiply(const Product &p, int tile_count, Shared<GROUPS>
         }
 
 #pragma unroll
-        for (int i = 0; i < 4 * GROUPS; i++)
-            shared.sums[turn][warp][i / 4 * 8 + lane % 4 * 2 + i % 2][i / 2 % 2 * 8 + lane / 4] =
-                sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4];
+        for (int i = 0; i < 4; i++)
+            shared.sums[turn][warp][lane % 4 * 2 + i % 2][i / 2 * 8 + lane / 4] = sums[i];
         if (tile == blockIdx.x)
             sync_named<COMPUTE_THREADS + WARP>(FIRST_TILE_BARRIER);
         else
@@ -186,14 +167,16 @@ static __device__ void multiply(const Product &p, int tile_count, Shared<GROUPS>
 
 #endif
 
-template <typename T, int GROUPS>
+template <typename T>
 static __global__ void __launch_bounds__(THREADS, 2)
-    stream_kernel(const __grid_constant__ Product p, int tile_count, int stage_count)
+    stream_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensorMap weights, int tile_count,
+                  int stage_count)
 {
 #if COMPILING_FOR_HOPPER
     extern __shared__ __align__(128) char memory[];
-    auto &shared = *reinterpret_cast<Shared<GROUPS> *>(memory);
-    const Ring ring = {reinterpret_cast<Stage *>(&shared + 1), stage_count};
+    auto &shared = *reinterpret_cast<Shared *>(memory);
+    const Ring<Stage> ring = {reinterpret_cast<Stage *>(&shared + 1), stage_count};
+    let_next_start();
     if (threadIdx.x < stage_count) {
         shared.filled[threadIdx.x].start(1);
         shared.drained[threadIdx.x].start(COMPUTE_WARPS);
@@ -202,34 +185,29 @@ static __global__ void __launch_bounds__(THREADS, 2)
     __syncthreads();
     if (threadIdx.x < COMPUTE_THREADS) {
         multiply<T>(p, tile_count, shared, ring);
-    } else if (threadIdx.x < COMPUTE_THREADS + WARP) {
-        fetch_weights<T>(p, tile_count, shared, ring);
-    } else {
-        find_scales<2>(p, 0, 8 * GROUPS, shared.scales);
+    } else if (threadIdx.x == COMPUTE_THREADS) {
+        fetch_weights(p, weights, tile_count, shared, ring);
+    } else if (threadIdx.x >= COMPUTE_THREADS + WARP) {
+        find_scales<2>(p, 0, STREAM_ROWS_MAX, shared.scales);
         sync_named<COMPUTE_THREADS + WARP>(FIRST_TILE_BARRIER);
     }
 #endif
 }
 
-template <typename T, int GROUPS>
-static bool launch_stream(const Context &context, const Product &product, int *out_parts, Error *error)
+bool run_stream_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error)
 {
-    constexpr int STAGES_FITTING = MIN(STAGES_MAX, (HALF_SM_SHARED_BYTES - sizeof(Shared<GROUPS>)) / sizeof(Stage));
+    CHECK(product.rows <= STREAM_ROWS_MAX);
     /* Equal shares on fewer SMs end sooner than unequal ones on all, since the limit is the memory's. */
     const int tiles = DIVIDE_UP(product.outputs, TILE_ROWS);
     const int block_tiles = DIVIDE_UP(tiles, MIN(context.sm_count, int(NORM_PARTS)));
     const int blocks = *out_parts = DIVIDE_UP(tiles, block_tiles);
-    const int stages = MIN(STAGES_FITTING, block_tiles * DIVIDE_UP(product.inputs, STAGE_INPUTS));
-    return launch(context, stream_kernel<T, GROUPS>,
-                  {dim3(blocks), THREADS, sizeof(Shared<GROUPS>) + stages * sizeof(Stage)}, error, product, tiles,
-                  stages);
-}
+    const int stages = MIN(knob("K_STAGES", STAGES_MAX), block_tiles * DIVIDE_UP(product.inputs, STAGE_INPUTS));
+    const Grid grid = {dim3(blocks), THREADS, sizeof(Shared) + stages * sizeof(Stage)};
 
-bool run_stream_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error)
-{
-    CHECK(product.rows <= STREAM_ROWS_MAX);
-    return with_narrow_type(dtype, [&](auto type) {
-        using T = decltype(type);
-        return (product.rows <= 8 ? launch_stream<T, 1> : launch_stream<T, 2>)(context, product, out_parts, error);
-    });
+    CUtensorMap weights;
+    return describe_plain_tiles(&weights, product.weight, product.outputs, product.inputs * dtype_bytes(dtype),
+                                TILE_ROWS / 2, sizeof(Stage) / TILE_ROWS, error) &&
+           with_narrow_type(dtype, [&](auto type) {
+               return launch(context, stream_kernel<decltype(type)>, grid, error, product, weights, tiles, stages);
+           });
 }

@@ -9,16 +9,13 @@
 #include "kernels/cuda/wgmma.cuh"
 
 constexpr int STAGES_MAX = 12;
-constexpr int SPLIT_MAX = 8;
-constexpr int STEP_INPUTS = 16; /* of one wgmma */
+constexpr int SPLIT_MAX = 4; /* clusters of 8 take longer to start than they save */
+constexpr int TILE_ROWS = 64;
+constexpr int THREADS = WARPGROUP + 2 * WARP; /* then a warp that copies, and one that works out the norm's scales */
+constexpr int STEP_INPUTS = 16;               /* of one wgmma */
 
-/* A block has WARPGROUPS that multiply, then a warp that copies, then one that works out the norm's scales. */
-template <int WARPGROUPS, int BATCH>
+template <int BATCH>
 struct Tiling {
-    static constexpr int TILE_ROWS = 64 * WARPGROUPS;
-    static constexpr int COMPUTE_THREADS = WARPGROUP * WARPGROUPS;
-    static constexpr int THREADS = COMPUTE_THREADS + 2 * WARP;
-
     struct alignas(1024) Stage {
         char weights[TILE_ROWS][TILE_ROW_BYTES];
         char in[BATCH][TILE_ROW_BYTES];
@@ -42,18 +39,17 @@ struct TileMaps {
 
 #if COMPILING_FOR_HOPPER
 
-template <typename T, int WARPGROUPS, int BATCH>
+template <typename T, int BATCH>
 struct Block {
-    using Layout = Tiling<WARPGROUPS, BATCH>;
-    static constexpr int TILE_ROWS = Layout::TILE_ROWS;
+    using Layout = Tiling<BATCH>;
+    using Stage = typename Layout::Stage;
     static constexpr int ROW_LANES = TILE_ROWS / 8; /* that finish one row of the batch */
-    static constexpr int PASS_ROWS = Layout::COMPUTE_THREADS / ROW_LANES;
+    static constexpr int PASS_ROWS = WARPGROUP / ROW_LANES;
     using TileOutputs = Outputs<T, TILE_ROWS, 4>;
 
     const Product &p;
     typename Layout::Shared &shared;
-    typename Layout::Stage *ring;
-    int ring_size;
+    Ring<Stage> ring;
     int split;
 
     int tile = blockIdx.x / split;
@@ -67,29 +63,28 @@ struct Block {
 
     __device__ void fetch(const TileMaps &maps) const
     {
-        const uint64_t weight_policy = gridDim.y == 1 ? EVICT_FIRST : EVICT_NORMAL;
         auto fetch_weights = [&](int stage, int index) {
-            shared.filled[index].arrive_expecting(sizeof(typename Layout::Stage));
+            shared.filled[index].arrive_expecting(sizeof(Stage));
             for (int half = 0; half < 2; half++)
-                copy_tile(ring[index].weights[half * TILE_ROWS / 2], maps.weights, half_start<TILE_ROWS>(p, tile, half),
-                          (first_stage + stage) * TILE_COLUMNS, shared.filled[index], weight_policy);
+                copy_tile(ring.stages[index].weights[half * TILE_ROWS / 2], maps.weights,
+                          half_start<TILE_ROWS>(p, tile, half), (first_stage + stage) * TILE_COLUMNS,
+                          shared.filled[index], gridDim.y == 1 ? EVICT_FIRST : EVICT_NORMAL);
         };
-        prefetch_tile_map(maps.in);
-        for (int stage = 0; stage < min(ring_size, stage_count); stage++)
-            fetch_weights(stage, stage);
-        if (stage_count <= ring_size)
+        if (stage_count <= ring.size || p.early)
             let_next_start();
+        prefetch_tile_map(maps.in);
+        for (int stage = 0; stage < min(ring.size, stage_count); stage++)
+            fetch_weights(stage, stage);
 
         wait_for_previous();
-        for (int stage = 0, index = 0, lap = 0; stage < stage_count; stage++) {
-            if (lap > 0) {
-                shared.drained[index].wait(lap - 1);
-                fetch_weights(stage, index);
+        Ring<Stage> at = ring;
+        for (int stage = 0; stage < stage_count; stage++, at.advance()) {
+            if (at.lap > 0) {
+                shared.drained[at.index].wait(at.lap - 1);
+                fetch_weights(stage, at.index);
             }
-            copy_tile(ring[index].in, maps.in, first_row, (first_stage + stage) * TILE_COLUMNS, shared.filled[index],
+            copy_tile(at.stage().in, maps.in, first_row, (first_stage + stage) * TILE_COLUMNS, shared.filled[at.index],
                       EVICT_NORMAL);
-            if (++index == ring_size)
-                index = 0, lap++;
         }
         let_next_start();
     }
@@ -98,9 +93,10 @@ struct Block {
     {
         const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
         float sums[BATCH / 2] = {};
-        for (int stage = 0, index = 0, lap = 0, previous = 0; stage < stage_count; stage++) {
-            shared.filled[index].wait(lap);
-            uint64_t weights = wgmma_operand(ring[index].weights[warp / 4 * 64]), in = wgmma_operand(ring[index].in);
+        Ring<Stage> at = ring;
+        for (int stage = 0, previous = 0; stage < stage_count; stage++, at.advance()) {
+            shared.filled[at.index].wait(at.lap);
+            uint64_t weights = wgmma_operand(at.stage().weights), in = wgmma_operand(at.stage().in);
             wgmma_begin();
 #pragma unroll
             for (int step = 0; step < TILE_COLUMNS / STEP_INPUTS; step++)
@@ -109,15 +105,13 @@ struct Block {
             wgmma_wait<1>();
             if (stage > 0 && lane == 0)
                 shared.drained[previous].arrive();
-            previous = index;
-            if (++index == ring_size)
-                index = 0, lap++;
+            previous = at.index;
         }
         wgmma_wait<0>();
         wgmma_pin(sums);
 
-        sync_named<Layout::COMPUTE_THREADS>(1);
-        auto &stored = *reinterpret_cast<typename Layout::Sums *>(ring);
+        sync_named<WARPGROUP>(1);
+        auto &stored = *reinterpret_cast<typename Layout::Sums *>(ring.stages);
 #pragma unroll
         for (int i = 0; i < BATCH / 2; i++)
             stored[i / 4 * 8 + lane % 4 * 2 + i % 2][16 * warp + i / 2 % 2 * 8 + lane / 4] = sums[i];
@@ -134,8 +128,8 @@ struct Block {
         for (int first = 0; first < own_rows; first += PASS_ROWS) {
             const TileOutputs next = outputs_of_pass(first + PASS_ROWS);
             const int row = min(first + threadIdx.x / ROW_LANES, own_rows - 1);
-            float *partial =
-                (*reinterpret_cast<typename Layout::Sums *>(ring))[first_own_row + row] + threadIdx.x % ROW_LANES * 4;
+            float *partial = (*reinterpret_cast<typename Layout::Sums *>(ring.stages))[first_own_row + row] +
+                             threadIdx.x % ROW_LANES * 4;
             Vector<float, 4> totals[2] = {};
 #pragma unroll
             for (int peer = 0; peer < SPLIT_MAX; peer++) {
@@ -168,16 +162,16 @@ struct Block {
 
     __device__ void run(const TileMaps &maps) const
     {
-        if (threadIdx.x < Layout::COMPUTE_THREADS) {
+        if (threadIdx.x < WARPGROUP) {
             wait_for_previous();
             const TileOutputs outputs = outputs_of_pass(0);
             multiply();
             sync_all();
             finish(outputs);
         } else {
-            if (threadIdx.x == Layout::COMPUTE_THREADS)
+            if (threadIdx.x == WARPGROUP)
                 fetch(maps);
-            else if (threadIdx.x >= Layout::COMPUTE_THREADS + WARP)
+            else if (threadIdx.x >= WARPGROUP + WARP)
                 find_scales<4>(p, first_row + first_own_row, own_rows, shared.scales);
             sync_all();
         }
@@ -189,73 +183,61 @@ struct Block {
 
 #endif
 
-template <typename T, int WARPGROUPS, int BATCH>
-static __global__ void __launch_bounds__(Tiling<WARPGROUPS, BATCH>::THREADS, 2)
+template <typename T, int BATCH>
+static __global__ void __launch_bounds__(THREADS, 2)
     tile_kernel(const __grid_constant__ Product p, const __grid_constant__ TileMaps maps, int ring_size, int split)
 {
 #if COMPILING_FOR_HOPPER
-    using Layout = Tiling<WARPGROUPS, BATCH>;
+    using Layout = Tiling<BATCH>;
     extern __shared__ __align__(1024) char memory[];
     auto &shared = *reinterpret_cast<typename Layout::Shared *>(memory);
     if (threadIdx.x < ring_size) {
         shared.filled[threadIdx.x].start(1);
-        shared.drained[threadIdx.x].start(Layout::COMPUTE_THREADS / WARP);
+        shared.drained[threadIdx.x].start(WARPGROUP / WARP);
         fence_async_proxy();
     }
     __syncthreads();
-    Block<T, WARPGROUPS, BATCH>{p, shared, reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size, split}
-        .run(maps);
+    Block<T, BATCH>{p, shared, {reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size}, split}.run(maps);
 #endif
-}
-
-static int knob(const char *name, int fallback)
-{
-    const char *value = getenv(name);
-    return value ? atoi(value) : fallback;
 }
 
 static int choose_split(const Context &context, int tiles, int stages)
 {
     int split = 1;
-    while (split < knob("K_SPLIT", SPLIT_MAX) && 2 * split * tiles <= knob("K_BLOCKS", context.sm_count) &&
-           4 * split <= stages)
+    while (split < SPLIT_MAX && 2 * split * tiles <= knob("K_BLOCKS", context.sm_count) && 4 * split <= stages)
         split *= 2;
     return split;
 }
 
-template <typename T, int WARPGROUPS, int BATCH>
+template <typename T, int BATCH>
 static bool launch_tiles(const Context &context, const Product &product, int *out_parts, Error *error)
 {
-    using Layout = Tiling<WARPGROUPS, BATCH>;
+    using Layout = Tiling<BATCH>;
     constexpr size_t STAGE_BYTES = sizeof(typename Layout::Stage), FIXED_BYTES = sizeof(typename Layout::Shared);
-    const int STAGES_FITTING = MIN(STAGES_MAX, ((knob("K_SMEM", 112) << 10) - FIXED_BYTES) / STAGE_BYTES);
 
     TileMaps maps;
-    if (!describe_tiles(&maps.weights, product.weight, product.outputs, product.inputs, Layout::TILE_ROWS / 2, error) ||
+    if (!describe_tiles(&maps.weights, product.weight, product.outputs, product.inputs, TILE_ROWS / 2, error) ||
         !describe_tiles(&maps.in, product.in, product.rows, product.inputs, BATCH, error))
         return false;
-    const int tiles = *out_parts = DIVIDE_UP(product.outputs, Layout::TILE_ROWS);
+    const int tiles = *out_parts = DIVIDE_UP(product.outputs, TILE_ROWS);
     const int stages = DIVIDE_UP(product.inputs, TILE_COLUMNS), split = choose_split(context, tiles, stages);
-    const int ring_size = MIN(STAGES_FITTING, DIVIDE_UP(stages, split));
-    const Grid grid = {dim3(tiles * split, DIVIDE_UP(product.rows, BATCH)), Layout::THREADS,
+    /* With a large batch, half an SM holds too few weights to keep the memory busy. */
+    const bool takes_sm = BATCH >= knob("K_FULL", 128) && product.rows <= BATCH && tiles * split <= context.sm_count &&
+                          split <= 2 && stages >= 64;
+    const int fitting = ((takes_sm ? context.shared_bytes_max : HALF_SM_SHARED_BYTES) - FIXED_BYTES) / STAGE_BYTES;
+    const int ring_size = MIN(MIN(STAGES_MAX, fitting), DIVIDE_UP(stages, split));
+    const Grid grid = {dim3(tiles * split, DIVIDE_UP(product.rows, BATCH)), THREADS,
                        FIXED_BYTES + MAX(ring_size * STAGE_BYTES, sizeof(typename Layout::Sums)), unsigned(split)};
-    return launch(context, tile_kernel<T, WARPGROUPS, BATCH>, grid, error, product, maps, ring_size, split);
-}
-
-template <typename T, int WARPGROUPS>
-static bool launch_for_batch(const Context &context, const Product &product, int *out_parts, Error *error)
-{
-    auto launch_chosen = product.rows <= 32   ? launch_tiles<T, WARPGROUPS, 32>
-                         : product.rows <= 64 ? launch_tiles<T, WARPGROUPS, 64>
-                                              : launch_tiles<T, WARPGROUPS, 128>;
-    return launch_chosen(context, product, out_parts, error);
+    return launch(context, tile_kernel<T, BATCH>, grid, error, product, maps, ring_size, split);
 }
 
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error)
 {
-    const bool is_tall = product.outputs >= knob("K_TALL", 16384);
     return with_narrow_type(dtype, [&](auto type) {
         using T = decltype(type);
-        return (is_tall ? launch_for_batch<T, 2> : launch_for_batch<T, 1>)(context, product, out_parts, error);
+        auto launch_chosen = product.rows <= 32   ? launch_tiles<T, 32>
+                             : product.rows <= 64 ? launch_tiles<T, 64>
+                                                  : launch_tiles<T, 128>;
+        return launch_chosen(context, product, out_parts, error);
     });
 }
