@@ -78,6 +78,17 @@ def test_the_servers_own_replies_are_accepted(chat):
     ]
 
 
+def test_a_template_that_needs_short_ids_and_arguments_as_text(chat):
+    source = (
+        "{% for m in messages %}{% for call in m.tool_calls %}"
+        "{{ raise_exception('Bad id') if call.id | length != 9 }}{{ call.id + call.function.arguments }}"
+        "{% endfor %}{{ m.tool_call_id }}{% endfor %}"
+    )
+    call = {"id": "call_0123456789abcdef", "function": {"name": "f", "arguments": '{"a":  1}'}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"]}]
+    assert chat({"chat_template.jinja": source}, messages=messages) == {"text": '789abcdef{"a":  1}789abcdef'}
+
+
 @pytest.mark.parametrize(("comment", "role"), [("", "system"), ("{# 'developer' #}", "developer")])
 def test_developer_is_system_unless_the_template_knows_it(chat, comment, role):
     files = {"chat_template.jinja": comment + "{{ messages[0].role }}"}

@@ -32,9 +32,11 @@ d.z ;; d['items'] ;; d.items() | list ;; d.a.1 ;; d.a[-1] ;; d.a[9] ;; d.nope ;;
 d.get('z') ;; d.get('q') ;; d.get('q', 5) ;; nothing.x ;; nothing[0] ;; n.x ;; people.1.pet.kind ;; d[1]
 s[3] ;; s[-2] ;; s[2:7] ;; s[::-1] ;; s[-5:] ;; s[5:2] ;; numbers[1:] ;; numbers[::-2] ;; numbers[:-9] ;; (1, 2, 3)[1:]
 s.strip() ;; s.lstrip() ;; s.rstrip('\n🌍 ') ;; '\u00a0a\u3000'.strip() ;; s.upper() ;; s.lower() ;; 'straße'.upper()
-"it's a-b c".title() ;; "it's a-b (c" | title ;; 'hELLO'.capitalize() ;; 'aB'.islower() ;; 'A1'.isupper() ;; '1'.islower()
+"it's a-b c".title() ;; "it's a-b (c" | title ;; 'hELLO'.capitalize() ;; 'aB'.islower() ;; 'A1'.isupper()
+'1'.islower()
 s.split() ;; s.split(',') ;; s.split(none, 1) ;; s.rsplit(none, 1) ;; 'a,,b,'.split(',') ;; 'a,b,c'.rsplit(',', 1)
-''.split() ;; ''.split(',') ;; 'a b c'.split(' ', maxsplit=1) ;; 'a\r\nb\n\nc\x0c'.splitlines() ;; 'a\nb'.splitlines(true)
+''.split() ;; ''.split(',') ;; 'a b c'.split(' ', maxsplit=1) ;; 'a\r\nb\n\nc\x0c'.splitlines()
+'a\nb'.splitlines(true)
 s.startswith('  H') ;; s.endswith(('x', '\n')) ;; s.startswith('H', 2) ;; s.find('w') ;; s.rfind('l') ;; s.find('q')
 s.find('l', 6) ;; s.index('ö') ;; s.count('l') ;; 'aaa'.count('aa') ;; 'ab'.count('') ;; s.replace('l', 'L', 2)
 'ab'.replace('', '-') ;; 'a=b=c'.partition('=') ;; 'a=b=c'.rpartition('=') ;; 'a'.partition('=') ;; 'a'.rpartition('=')
@@ -45,24 +47,31 @@ s.find('l', 6) ;; s.index('ö') ;; s.count('l') ;; 'aaa'.count('aa') ;; 'ab'.cou
 '{:>5}|{:*^6}|{:.2f}|{!r}|{:03d}'.format('a', 'b', f, 'c', 5) ;; numbers.index(2) ;; numbers.count(1)
 d | tojson ;; d | tojson(indent=2) ;; d | tojson(ensure_ascii=true) ;; d | tojson(separators=(',', ':'), sort_keys=true)
 [[], {}] | tojson(indent=4) ;; {1: 2, none: 3} | tojson ;; [1] | tojson(indent=0) ;; d | tojson(true) ;; 1e-7 | tojson
-missing | default('x') ;; nothing | default('x') ;; '' | d('x', true) ;; missing | default ;; s | length ;; missing | length
-s | trim ;; nothing | trim ;; 'xax' | trim('x') ;; n | string ;; s | upper ;; s | capitalize ;; s | wordcount ;; n | replace(7, 8)
+missing | default('x') ;; nothing | default('x') ;; '' | d('x', true) ;; missing | default ;; s | length
+missing | length
+s | trim ;; nothing | trim ;; 'xax' | trim('x') ;; n | string ;; s | upper ;; s | capitalize ;; s | wordcount
+n | replace(7, 8)
 'a\n\nb\n' | indent ;; 'a\n\nb' | indent(2, true, true) ;; 'a\nb' | indent('> ') ;; 'a' | center(5)
 'foo bar baz qux' | truncate(9) ;; 'foo bar baz qux' | truncate(9, true) ;; 'foo bar baz qux' | truncate(11)
-'42' | int ;; ' 4.7 ' | int ;; 'x' | int(3) ;; 'ff' | int(base=16) ;; f | int ;; nothing | int ;; '1.5' | float ;; n | float
+'42' | int ;; ' 4.7 ' | int ;; 'x' | int(3) ;; 'ff' | int(base=16) ;; f | int ;; nothing | int ;; '1.5' | float
+n | float
 f | round ;; 2.675 | round(2) ;; 2.1 | round(0, 'ceil') ;; n | round ;; -f | abs ;; -3 | abs
 d['é'] | e ;; '<' + '<' | safe + '<' ;; '<' ~ '<' | safe ;; '<' | safe | e ;; d | attr('z')
 numbers | first ;; numbers | last ;; [] | first ;; s | first ;; d | list ;; 'ab' | list ;; numbers | reverse | list
-s | reverse ;; numbers | sort ;; words | sort ;; words | sort(true, true) ;; people | sort(attribute='age', reverse=true)
-d | dictsort ;; {'a': 2, 'b': 1} | dictsort(by='value') ;; d | items | list ;; missing | items | list ;; words | unique | list
+s | reverse ;; numbers | sort ;; words | sort ;; words | sort(true, true)
+people | sort(attribute='age', reverse=true)
+d | dictsort ;; {'a': 2, 'b': 1} | dictsort(by='value') ;; d | items | list ;; missing | items | list
+words | unique | list
 numbers | sum ;; people | sum('age', 1) ;; numbers | min ;; words | max ;; people | max(attribute='age') ;; [] | max
 numbers | join ;; people | join(', ', 'name')
 people | map(attribute='pet', default='-') | list ;; words | map('upper') | map('replace', 'A', '_') | join
-numbers | select('odd') | list ;; numbers | reject('>', 1) | list ;; [0, 1, ''] | select | list ;; nothing | select | list
+numbers | select('odd') | list ;; numbers | reject('>', 1) | list ;; [0, 1, ''] | select | list
+nothing | select | list
 people | selectattr('pet') | list ;; people | rejectattr('age', 'equalto', 30) | first ;; range(5) | batch(2, 0) | list
 people | selectattr('name', 'in', ['Bo']) | list ;; 'yes' if [] | select else 'no' ;; range(5, 0, -2) | list
 dict(a=1, **{'b': 2}) ;; dict([(1, 2)]) ;; range(*[1, 3]) | list ;; namespace(a=1).a ;; strftime_now('%Y') | length
-n is divisibleby 7 ;; n is not even ;; n is in [7] ;; nothing is sameas none ;; 1 is sameas true ;; n is ge(7) ;; 'a' is lower
+n is divisibleby 7 ;; n is not even ;; n is in [7] ;; nothing is sameas none ;; 1 is sameas true ;; n is ge(7)
+'a' is lower
 'trim' is filter ;; 'odd' is test ;; d.items is defined ;; numbers['count'] is defined ;; n is number and n is integer
 """
 
@@ -104,8 +113,10 @@ TEMPLATES = [
 ]
 
 MISTAKES = r"""
-{{ missing.x }} ;; {{ missing + 1 }} ;; {{ 'a' + 1 }} ;; {{ 'a' + nothing }} ;; {{ 1 / 0 }} ;; {{ 1 < 'a' }} ;; {{ n() }}
-{{ 1 in nothing }} ;; {{ 1 in 'a' }} ;; {{ nothing | length }} ;; {{ missing | tojson }} ;; {{ n | nope }} ;; {{ n is nope }}
+{{ missing.x }} ;; {{ missing + 1 }} ;; {{ 'a' + 1 }} ;; {{ 'a' + nothing }} ;; {{ 1 / 0 }} ;; {{ 1 < 'a' }}
+{{ n() }}
+{{ 1 in nothing }} ;; {{ 1 in 'a' }} ;; {{ nothing | length }} ;; {{ missing | tojson }} ;; {{ n | nope }}
+{{ n is nope }}
 {{ numbers.append(1) }} ;; {{ d.update({}) }} ;; {{ s.split('') }} ;; {{ s.index('q') }} ;; {{ '%s %s' % 1 }}
 {{ s.strip(1, 2) }} ;; {{ s.replace('a') }} ;; {{ range(1000000) }} ;; {{ raise_exception('no') }} ;; {{ numbers[::0] }}
 {% for x in nothing %}{% endfor %} ;; {% set a, b = numbers %} ;; {% set d.z = 1 %} ;; {% break %} ;; {% include 'x' %}
@@ -115,8 +126,8 @@ MISTAKES = r"""
 
 OPERANDS = ["missing", "none", "true", "0", "-3", "2.5", "''", "'ab'", "[]", "[1, 'a']", "{}", "{'a': 1}"]
 OPERATORS = ["+", "-", "*", "/", "//", "~", "==", "!=", "<", ">=", "and", "or"]
-TESTS = "defined undefined none boolean true false integer float number string mapping sequence iterable".split()
-FILTERS = "string trim length list first last int float tojson join upper default(1,true) sort reverse|list".split()
+TESTS = "defined undefined none boolean true false integer float number string mapping sequence iterable"
+FILTERS = "string trim length list first last int float tojson join upper default(1,true) sort reverse|list"
 
 
 def cases(text):
@@ -151,8 +162,8 @@ def test_what_python_refuses_is_refused(driver):
 
 def test_every_type_under_every_operation(driver):
     binary = [f"({a}) {operator} ({b})" for a, operator, b in itertools.product(OPERANDS, OPERATORS, OPERANDS)]
-    tested = [f"({a}) is {test}" for a, test in itertools.product(OPERANDS, TESTS)]
-    filtered = [f"({a}) | {name}" for a, name in itertools.product(OPERANDS, FILTERS)]
+    tested = [f"({a}) is {test}" for a, test in itertools.product(OPERANDS, TESTS.split())]
+    filtered = [f"({a}) | {name}" for a, name in itertools.product(OPERANDS, FILTERS.split())]
     assert disagreements(driver, ["{{ " + e + " }}" for e in binary + tested + filtered]) == []
 
 

@@ -139,7 +139,7 @@ def shape_for(source):
     """The first shape of messages, as a caller of Transformers would find it, that the template does not garble."""
 
     def shows(messages, text):
-        prompt = reference(source, messages, add_generation_prompt=True) or ""
+        prompt = reference(source, messages, tools=TOOLS, add_generation_prompt=True) or ""
         return prompt if text in prompt and f"': '{text}" not in prompt else ""
 
     parts = not shows([QUESTION], "東京")

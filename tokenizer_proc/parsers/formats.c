@@ -59,8 +59,9 @@ static const char *detect_tools(Text chat_template)
         {"deepseekv31", {DEEPSEEK_CALLS_BEGIN, DEEPSEEK_SEPARATOR}},
         {"qwen3_coder", {"<tool_call>", "<parameter="}},
         {"none", {"<tool_call>", "<arg_key>"}}, /* GLM's, which has no parser */
+        {"none", {"<tool_call>", "<invoke"}},   /* MiniMax's, likewise */
         {"qwen", {"<tool_call>", "arguments"}},
-        {"mistral", {"[TOOL_CALLS]", "arguments"}},
+        {"mistral", {"[TOOL_CALLS]", "tool_calls"}},
         {"pythonic", {"<|python_start|>", "<|python_end|>"}},
         {"pythonic", {"<|tool_call_start|>", "<|tool_call_end|>"}},
         {"llama3", {"<|start_header_id|>", "ipython"}},

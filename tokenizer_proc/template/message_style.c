@@ -3,12 +3,17 @@
 
 static const char sample_text[] = "[{\"role\": \"user\", \"content\": \"sample_value\"}]";
 
-/* Mistral's templates insist on ids of nine characters. */
+/* Some templates cannot render without tools. */
+static const char sample_tools[] =
+    "[{\"type\": \"function\", \"function\": {\"name\": \"sample\", \"description\": \"Sample\", \"parameters\": {"
+    "   \"type\": \"object\", \"required\": [],"
+    "   \"properties\": {\"sample_key\": {\"type\": \"string\", \"description\": \"Key\"}}}}}]";
+
 static const char sample_call[] =
     "[{\"role\": \"user\", \"content\": \"Hello\"},"
-    " {\"role\": \"assistant\", \"tool_calls\": [{\"id\": \"123456789\","
+    " {\"role\": \"assistant\", \"tool_calls\": [{\"id\": \"call_0123456789\","
     "   \"function\": {\"name\": \"sample\", \"arguments\": {\"sample_key\": \"sample_value\"}}}]},"
-    " {\"role\": \"tool\", \"tool_call_id\": \"123456789\", \"name\": \"sample\", \"content\": \"Done\"}]";
+    " {\"role\": \"tool\", \"tool_call_id\": \"call_0123456789\", \"name\": \"sample\", \"content\": \"Done\"}]";
 
 static bool shows(Text prompt, Text part)
 {
@@ -26,7 +31,7 @@ static bool renders_well(const Jinja *jinja, const char *sample, MessageStyle st
     json_begin_object(&writer, NULL);
     json_write_string(&writer, "bos_token", "");
     json_write_string(&writer, "eos_token", "");
-    json_write_null(&writer, "tools");
+    json_write_verbatim(&writer, "tools", text_of(sample_tools));
     json_write_bool(&writer, "add_generation_prompt", true);
     CHECK(messages_write(&writer, messages, &style, TEXT(""), &error));
     json_end_object(&writer);
@@ -51,11 +56,12 @@ MessageStyle message_style_probe(const Jinja *jinja, Text source)
     MessageStyle base =
         !renders_well(jinja, sample_text, plain) && renders_well(jinja, sample_text, parts) ? parts : plain;
 
-    /* In order of preference: an object before a string, and for each the null that clients send before "". */
-    for (int attempt = 0; attempt < 4; attempt++) {
+    /* In order of preference: whole ids, arguments as an object, and the null that clients send. */
+    for (int attempt = 0; attempt < 8; attempt++) {
         MessageStyle style = base;
-        style.arguments_as_text = attempt >= 2;
-        style.null_beside_calls = attempt % 2 == 0;
+        style.short_ids = attempt & 4;
+        style.arguments_as_text = attempt & 2;
+        style.null_beside_calls = !(attempt & 1);
         if (renders_well(jinja, sample_call, style))
             return style;
     }

@@ -2,6 +2,10 @@
 
 #include "common/memory.h"
 
+enum {
+    SHORT_ID_CHARACTERS = 9,
+};
+
 static bool names_role(Text source, Text role)
 {
     for (size_t at = 0; role.length && (at = text_find(source, role, at + 1)) != TEXT_NOT_FOUND;) {
@@ -81,9 +85,13 @@ static void write_content(JsonWriter *writer, Text text, bool has_calls, const M
 }
 
 /* Clients send back null for what a reply lacked, but templates test for the key. */
-static void write_member(JsonWriter *writer, JsonMember member)
+static void write_member(JsonWriter *writer, JsonMember member, const MessageStyle *style)
 {
-    if (member.value)
+    Text text = json_text(member.value);
+    bool is_id = strcmp(member.key, "id") == 0 || strcmp(member.key, "tool_call_id") == 0;
+    if (is_id && style->short_ids && text.length > SHORT_ID_CHARACTERS)
+        json_write_text(writer, member.key, text_slice(text, text.length - SHORT_ID_CHARACTERS, text.length));
+    else if (member.value)
         json_write_value(writer, member.key, member.value);
 }
 
@@ -118,7 +126,7 @@ static bool write_call(JsonWriter *writer, const Json *call, const MessageStyle 
     json_write_string(writer, "type", "function");
     for (JsonMember member = {0}; json_next_member(call, &member);)
         if (strcmp(member.key, "function") != 0 && strcmp(member.key, "type") != 0)
-            write_member(writer, member);
+            write_member(writer, member, style);
     json_begin_object(writer, "function");
     json_write_value(writer, "name", json_get(function, "name"));
     bool ok = write_arguments(writer, json_get(function, "arguments"), style, error);
@@ -155,7 +163,7 @@ static bool write_message(JsonWriter *writer, const Json *message, const Message
     for (JsonMember member = {0}; json_next_member(message, &member);)
         if (strcmp(member.key, "role") != 0 && strcmp(member.key, "content") != 0 &&
             strcmp(member.key, "tool_calls") != 0)
-            write_member(writer, member);
+            write_member(writer, member, style);
     ok = ok && write_calls(writer, calls, style, error);
     json_end_object(writer);
     return ok;

@@ -10,6 +10,7 @@ typedef struct {
     bool content_as_parts;  /* [{"type": "text", "text": ...}] and not a string */
     bool null_beside_calls; /* a message that only calls tools has null for content, and not "" */
     bool arguments_as_text; /* a tool call's arguments are JSON in a string, and not an object */
+    bool short_ids;         /* a tool call's id has nine characters, as Mistral's templates insist */
 } MessageStyle;
 
 /* Finds the style by rendering sample conversations. `source` is borrowed. */

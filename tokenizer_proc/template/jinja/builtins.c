@@ -41,13 +41,17 @@ const Builtin *builtin_find_method(ValueType type, Text name)
     }
 }
 
-static void bind(Render *render, const Builtin *builtin, const Arguments *arguments, Call *call)
+const Value *arguments_find(Render *render, const Arguments *arguments, size_t index, Text name)
+{
+    return index < arguments->positional.count ? &arguments->positional.items[index]
+                                               : dict_find(render, &arguments->named, value_string(name));
+}
+
+static void bind_arguments(Render *render, const Builtin *builtin, const Arguments *arguments, Call *call)
 {
     size_t taken = 0;
     for (size_t i = 0; i < PARAMETERS_MAX && builtin->parameters[i]; i++) {
-        const Value *given = i < arguments->positional.count
-                                 ? &arguments->positional.items[i]
-                                 : dict_find(render, &arguments->named, value_string(text_of(builtin->parameters[i])));
+        const Value *given = arguments_find(render, arguments, i, text_of(builtin->parameters[i]));
         if (given) {
             call->arguments[i] = *given;
             taken++;
@@ -63,7 +67,7 @@ Value builtin_call(Render *render, const Builtin *builtin, Value self, const Arg
 {
     Call call = {.self = self, .all = arguments, .variant = builtin->variant};
     if (!builtin->parameters[0] || builtin->parameters[0][0] != '*')
-        bind(render, builtin, arguments, &call);
+        bind_arguments(render, builtin, arguments, &call);
     else if (arguments->positional.count < builtin->required_count)
         render_fail(render, "%s() needs more arguments.", builtin->name);
     render_descend(render);

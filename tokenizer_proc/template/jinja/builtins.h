@@ -12,6 +12,9 @@ typedef struct {
     Dict named;
 } Arguments;
 
+/* What was passed for the parameter at `index`, by position or by `name`; or NULL. */
+const Value *arguments_find(Render *render, const Arguments *arguments, size_t index, Text name);
+
 typedef struct {
     Value self;                      /* a filter's or a test's input, or a method's object */
     Value arguments[PARAMETERS_MAX]; /* one for each parameter, absent if it was not passed */

@@ -156,9 +156,7 @@ Value macro_call(Render *render, const Macro *macro, const Arguments *arguments)
     Scope *scope = scope_create(render, macro->scope);
     size_t index = 0;
     for (const Node *parameter = macro->node->items; parameter; parameter = parameter->next, index++) {
-        const Value *given = index < arguments->positional.count
-                                 ? &arguments->positional.items[index]
-                                 : dict_find(render, &arguments->named, value_string(parameter->name));
+        const Value *given = arguments_find(render, arguments, index, parameter->name);
         Value value = given ? *given : value_undefined(parameter->name);
         if (!given && parameter->right)
             value = expression_evaluate(render, scope, parameter->right);

@@ -32,7 +32,7 @@ Text parser_expect_kind(Parser *parser, LexemeKind kind, const char *expected);
 bool parser_has_item(Parser *parser, bool is_first, const char *closer);
 
 /* Puts `node` at `*end`, the end of a chain, and returns the new end. */
-static inline Node **node_append(Node **end, Node *node)
+__attribute__((nonnull)) static inline Node **node_append(Node **end, Node *node)
 {
     *end = node;
     return &node->next;
