@@ -1,5 +1,8 @@
-# The `bundle` target: bundle/ in the build folder, which runs from any place on a host that has glibc, libstdc++ and,
-# for a GPU, the driver, cuBLAS and NCCL. Building it runs this file again as a script.
+# The `bundle` target: bundle/ in the build folder, which runs from any place on a bare Ubuntu 24.04 host. Building it
+# runs this file again as a script.
+
+# What even the smallest Ubuntu image has, for apt and coreutils. The host keeps these up to date.
+set(host_libraries c m dl rt pthread resolv util "stdc\\+\\+" gcc_s crypto ssl gnutls nettle hogweed z zstd)
 
 function(bundle_run)
     execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
@@ -43,9 +46,10 @@ if(CMAKE_SCRIPT_MODE_FILE)
 
     set(programs ${files})
     list(FILTER programs EXCLUDE REGEX "\\.so$")
-    # The host's C++ runtime has to suit its NCCL. The modules' other libraries, MPI among them, are the host's too.
-    file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${programs} RESOLVED_DEPENDENCIES_VAR libraries PRE_EXCLUDE_REGEXES
-         "^(ld-linux|lib(c|m|dl|rt|pthread|resolv|util|stdc\\+\\+|gcc_s|cuda|cublas|cublasLt|nccl)\\.so)")
+    # The modules' own libraries (cuBLAS, NCCL, MPI) are the host's too, so only the programs are searched.
+    list(JOIN host_libraries "|" names)
+    file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${programs} RESOLVED_DEPENDENCIES_VAR libraries
+         PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(${names})\\.so")
     foreach(library ${libraries})
         bundle_add(${library} lib)
     endforeach()
