@@ -1,9 +1,2 @@
-sluice_library(sluice_bench USES sluice_text sluice_template sluice_hub sluice_kernels PkgConfig::curl)
-if(TARGET sluice_scheduler_proc)
-    target_link_libraries(sluice_bench PUBLIC sluice_scheduler_proc)
-endif()
-foreach(name kernels scheduler)
-    if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${name}.c)
-        target_compile_definitions(sluice_bench PRIVATE HAS_BENCH_${name})
-    endif()
-endforeach()
+sluice_library(sluice_bench USES sluice_text sluice_template sluice_hub sluice_kernels sluice_scheduler_proc
+                                 PkgConfig::curl)

@@ -13,12 +13,8 @@ static const struct {
 } benchmarks[] = {
     {"offline", bench_offline_main, "start a server and time one batch of prompts"},
     {"serve", bench_serve_main, "load a running server, and report throughput and latency"},
-#ifdef HAS_BENCH_kernels
     {"kernels", bench_kernels_main, "time each kernel beside the device's limit"},
-#endif
-#ifdef HAS_BENCH_scheduler
     {"scheduler", bench_scheduler_main, "time the scheduler's own work for a step"},
-#endif
     {"tokenizer", bench_tokenizer_main, "time loading a tokenizer, encoding and decoding"},
 };
 
