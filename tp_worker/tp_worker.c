@@ -217,16 +217,17 @@ static bool open_worker(Worker *worker, Peers *peers, Error *error)
     return backend && rank_open(&worker->rank, &config, backend, options, topology, error);
 }
 
+/* The link goes last: losing it brings the instance down, which must not outrun this worker's own error message. */
 static void close_worker(Worker *worker)
 {
-    if (worker->link)
-        link_close(worker->link);
     runner_destroy(worker->runner);
     trace_destroy(worker->trace);
     if (worker->grammars)
         grammars_destroy(worker->grammars);
     rank_close(&worker->rank);
     arena_release(&worker->inbox);
+    if (worker->link)
+        link_close(worker->link);
 }
 
 bool tp_worker_check(const Options *options, const char *model_folder, Error *error)

@@ -79,6 +79,10 @@ static void scaling_sets_the_context_length(void **state)
     assert_int_equal(loaded_with(*state, "Llama", yarn, (Options){.context_length = 4096}).context_tokens, 4096);
     assert_refused(*state, "Llama", yarn, (Options){.context_length = 4097}, "(4096 tokens)");
     assert_int_equal(loaded(*state, "Llama", "'max_seq_len': 77").context_tokens, 77);
+
+    assert_int_equal(setenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "1", true), 0);
+    assert_int_equal(loaded_with(*state, "Llama", yarn, (Options){.context_length = 4097}).context_tokens, 4097);
+    assert_int_equal(unsetenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"), 0);
 }
 
 static void a_sliding_window_bounds_the_context(void **state)
