@@ -29,7 +29,8 @@ static bool open_door(Meeting *meeting, Error *error)
 {
     meeting->listener = network_listen(meeting->listen_host, meeting->port, error);
     if (meeting->listener < 0 && error->kind == ERROR_NOT_FOUND && !network_is_loopback(meeting->host)) {
-        log_warning("%s is not an address of this host, so node 0 listens on every interface.", meeting->host);
+        log_warning("%s is not an address of this host, though this is node 0. Listening on every interface.",
+                    meeting->host);
         meeting->listen_host = NULL;
         meeting->listener = network_listen(NULL, meeting->port, error);
     }

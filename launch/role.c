@@ -44,17 +44,31 @@ static void set_short_title(const char *name)
     prctl(PR_SET_NAME, title);
 }
 
+static const Pb__Order *receive_order(Arena *arena, Error *error)
+{
+    const Pb__Order *order = channel_receive(CHANNEL, &pb__order__descriptor, arena, error);
+    if (order && order->assignment)
+        lifeline_set_duties(order->assignment->socket_folder,
+                            order->assignment->role == PB__ASSIGNMENT__ROLE__TOKENIZER);
+    return order;
+}
+
+static bool pass_on_invitation(const Pb__Order *order, MpiJob *job, Arena *arena, Error *error)
+{
+    Pb__Invitation *invitation = mpi_job_join(job, error) ? mpi_job_share(job, order->invitation, arena, error) : NULL;
+    return invitation && channel_send(CHANNEL, &invitation->base, error);
+}
+
 static const Pb__Assignment *receive_assignment(MpiJob *job, Arena *arena, Error *error)
 {
-    for (;;) {
-        const Pb__Order *order = channel_receive(CHANNEL, &pb__order__descriptor, arena, error);
-        if (!order || order->assignment)
-            return order ? order->assignment : NULL;
-        Pb__Invitation *invitation =
-            mpi_job_join(job, error) ? mpi_job_share(job, order->invitation, arena, error) : NULL;
-        if (!invitation || !channel_send(CHANNEL, &invitation->base, error))
-            return NULL;
-    }
+    /* The order comes first, so that a supervisor that is dead already still has its folder removed. */
+    const Pb__Order *order = receive_order(arena, error);
+    if (!order || !lifeline_start(CHANNEL, error))
+        return NULL;
+    leave_signals_to_supervisor();
+    while (order && !order->assignment)
+        order = pass_on_invitation(order, job, arena, error) ? receive_order(arena, error) : NULL;
+    return order ? order->assignment : NULL;
 }
 
 static Address address_of(const Pb__Endpoint *endpoint)
@@ -126,7 +140,6 @@ static bool run_role(const Pb__Assignment *assignment, const Options *options, M
 
 static bool carry_out(const char *name, const Pb__Assignment *assignment, MpiJob *job, Error *error)
 {
-    lifeline_set_duties(assignment->socket_folder, assignment->role == PB__ASSIGNMENT__ROLE__TOKENIZER);
     Options options;
     bool ok = options_parse(&options, (int)assignment->n_arguments, assignment->arguments, error);
     if (ok) {
@@ -146,10 +159,8 @@ int role_main(const char *name)
     Arena arena = {0};
     MpiJob job = {0};
     Error error;
-    bool ok = lifeline_start(CHANNEL, &error);
-    leave_signals_to_supervisor();
-    const Pb__Assignment *assignment = ok ? receive_assignment(&job, &arena, &error) : NULL;
-    ok = assignment && carry_out(name, assignment, &job, &error);
+    const Pb__Assignment *assignment = receive_assignment(&job, &arena, &error);
+    bool ok = assignment && carry_out(name, assignment, &job, &error);
     if (!ok)
         log_error("%s", error.message);
     arena_release(&arena);

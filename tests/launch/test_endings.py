@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -84,12 +85,12 @@ def test_silent_node_ends_the_others(deployment, frozen):
     assert deployment.wait_gone() == [1, 1]
 
 
-def test_stalled_rank_is_named_and_ends_every_node(deployment):
-    stream = Stream(deployment.start("nodes", tp=1, dp=2, flags=("--watchdog-timeout", 3)).front)
-    for worker in ("worker-0", "worker-1"):
-        deployment.find(worker).suspend()
-    assert deployment.wait_gone() == [1, 1]
-    assert "--watchdog-timeout" in deployment.log
+@pytest.mark.parametrize("launcher", ["nodes", "mpirun"])
+def test_stalled_rank_is_named_and_ends_every_node(deployment, launcher):
+    stream = Stream(deployment.start(launcher, flags=("--watchdog-timeout", 3)).front)
+    deployment.find("worker-1").suspend()
+    assert 0 not in deployment.wait_gone()
+    assert re.search(r"Step \d+ stalled: ranks? (0, )?1 did not report", deployment.log)
     assert_ended(stream)
     assert stream.was_told_of_failure(), stream.events
 
