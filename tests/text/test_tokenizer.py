@@ -39,6 +39,13 @@ def test_long_runs(folder, reference):
     assert_same_ids(folder, reference, runs)
 
 
+def test_more_words_than_the_cache_holds(tokenizer_folder):
+    rng = random.Random(2)
+    text = " ".join("".join(rng.choices("etaoinxq", k=rng.randint(1, 60))) for _ in range(25000))
+    folder = tokenizer_folder("qwen")
+    assert_same_ids(folder, Tokenizer.from_file(f"{folder}/tokenizer.json"), [text, text[-5000:]])
+
+
 @pytest.mark.parametrize("skip", [True, False])
 def test_decoded_text(folder, reference, texts, skip):
     sequences = [reference.encode(text).ids for text in texts]

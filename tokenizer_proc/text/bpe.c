@@ -1,28 +1,37 @@
 #include "tokenizer_proc/text/bpe.h"
 
-#include <stdatomic.h>
+#include <pthread.h>
 
 #include "common/utf8.h"
 #include "tokenizer_proc/text/characters.h"
+#include "tokenizer_proc/text/merges.h"
+#include "tokenizer_proc/text/word_cache.h"
 
-#define SPACE_MARK TEXT("\xe2\x96\x81") /* U+2581, which SentencePiece writes for a space */
+#define SPACE_MARK "\u2581" /* what SentencePiece writes for a space */
 
 enum {
     DIRECT_CHARACTERS = 0x800, /* those of one or two bytes, which include the byte-level alphabet */
+};
+
+struct BpeScratch {
+    WordCache words;
+    MergeScratch merging;
+    BpeScratch *next_idle;
 };
 
 struct Bpe {
     const Vocabulary *vocabulary;
     Merges *merges;
     int32_t character_ids[DIRECT_CHARACTERS];
+    int32_t space_mark_id;
     int32_t byte_ids[256]; /* TOKEN_NONE without byte fallback */
     int32_t unknown_id;
     bool fuses_unknown;
     bool ignores_merges; /* a word that is a token is that token */
-    /* By id: merging the token's own spelling has been seen to give the token, so that word needs no merging again. */
-    atomic_bool *is_own_encoding;
-    bool cuts_at_marks;
-    bool joins_mark[256]; /* some rule joins a token that ends in this byte to one that starts with the space mark */
+    bool cuts_words;
+    bool is_joined[256][256]; /* some rule joins a token that ends in one byte to a token that starts with the other */
+    pthread_mutex_t idle_lock;
+    BpeScratch *idle;
 };
 
 static bool refuse_options(const Json *model, Error *error)
@@ -44,6 +53,7 @@ static void index_characters(Bpe *bpe, bool has_byte_fallback)
         utf8_append(&spelling, character);
         bpe->character_ids[character] = vocabulary_find_in_model(bpe->vocabulary, text_buffer_view(&spelling));
     }
+    bpe->space_mark_id = vocabulary_find_in_model(bpe->vocabulary, TEXT(SPACE_MARK));
     for (int byte = 0; byte < 256; byte++) {
         text_buffer_truncate(&spelling, 0);
         text_buffer_format(&spelling, "<0x%02X>", byte);
@@ -53,13 +63,11 @@ static void index_characters(Bpe *bpe, bool has_byte_fallback)
     text_buffer_release(&spelling);
 }
 
-static void note_mark_rule(void *target, int32_t left, int32_t right)
+static void note_rule(void *target, int32_t left, int32_t right)
 {
     Bpe *bpe = target;
-    if (!text_starts_with(vocabulary_spelling(bpe->vocabulary, right), SPACE_MARK))
-        return;
-    Text spelling = vocabulary_spelling(bpe->vocabulary, left);
-    bpe->joins_mark[(uint8_t)spelling.bytes[spelling.length - 1]] = true;
+    Text before = vocabulary_spelling(bpe->vocabulary, left), after = vocabulary_spelling(bpe->vocabulary, right);
+    bpe->is_joined[(uint8_t)before.bytes[before.length - 1]][(uint8_t)after.bytes[0]] = true;
 }
 
 Bpe *bpe_create(const Json *model, const Vocabulary *vocabulary, Error *error)
@@ -73,11 +81,11 @@ Bpe *bpe_create(const Json *model, const Vocabulary *vocabulary, Error *error)
     bpe->unknown_id = vocabulary_find_in_model(vocabulary, json_text(json_get(model, "unk_token")));
     bpe->fuses_unknown = json_is_true(json_get(model, "fuse_unk"));
     bpe->ignores_merges = json_is_true(json_get(model, "ignore_merges"));
-    bpe->is_own_encoding = NEW_ARRAY(atomic_bool, (size_t)vocabulary_size(vocabulary));
+    pthread_mutex_init(&bpe->idle_lock, NULL);
     index_characters(bpe, json_is_true(json_get(model, "byte_fallback")));
-    bpe->cuts_at_marks = !bpe->ignores_merges && vocabulary_find_in_model(vocabulary, SPACE_MARK) != TOKEN_NONE;
-    if (bpe->cuts_at_marks)
-        merges_visit(merges, note_mark_rule, bpe);
+    bpe->cuts_words = json_is_true(json_get(model, "byte_fallback")) && !bpe->ignores_merges;
+    if (bpe->cuts_words)
+        merges_visit(merges, note_rule, bpe);
     return bpe;
 }
 
@@ -86,8 +94,29 @@ void bpe_destroy(Bpe *bpe)
     if (!bpe)
         return;
     merges_destroy(bpe->merges);
-    free(bpe->is_own_encoding);
+    while (bpe->idle)
+        free(bpe_borrow_scratch(bpe));
+    pthread_mutex_destroy(&bpe->idle_lock);
     free(bpe);
+}
+
+BpeScratch *bpe_borrow_scratch(Bpe *bpe)
+{
+    pthread_mutex_lock(&bpe->idle_lock);
+    BpeScratch *scratch = bpe->idle;
+    if (scratch)
+        bpe->idle = scratch->next_idle;
+    pthread_mutex_unlock(&bpe->idle_lock);
+    return scratch ? scratch : NEW(BpeScratch);
+}
+
+void bpe_return_scratch(Bpe *bpe, BpeScratch *scratch)
+{
+    merge_scratch_release(&scratch->merging); /* it is as large as the longest word was */
+    pthread_mutex_lock(&bpe->idle_lock);
+    scratch->next_idle = bpe->idle;
+    bpe->idle = scratch;
+    pthread_mutex_unlock(&bpe->idle_lock);
 }
 
 /* The token of the character at `start`, or TOKEN_NONE. */
@@ -99,6 +128,8 @@ static int32_t character_id(const Bpe *bpe, Text word, size_t start, size_t *end
         return bpe->character_ids[lead];
     if (lead < 0xe0)
         return bpe->character_ids[(lead & 0x1f) << 6 | (word.bytes[start + 1] & 0x3f)];
+    if (memcmp(word.bytes + start, SPACE_MARK, strlen(SPACE_MARK)) == 0)
+        return bpe->space_mark_id;
     return vocabulary_find_in_model(bpe->vocabulary, text_slice(word, start, *end));
 }
 
@@ -127,39 +158,42 @@ static void append_characters(const Bpe *bpe, Text word, TokenIds *ids)
     }
 }
 
-static void encode_part(const Bpe *bpe, MergeScratch *scratch, Text part, TokenIds *ids)
+static void encode_part(const Bpe *bpe, BpeScratch *scratch, Text part, TokenIds *ids)
 {
-    int32_t whole = vocabulary_find_in_model(bpe->vocabulary, part);
-    if (whole != TOKEN_NONE &&
-        (bpe->ignores_merges || atomic_load_explicit(&bpe->is_own_encoding[whole], memory_order_relaxed))) {
-        array_push(ids, whole);
+    if (word_cache_find(&scratch->words, part, ids))
         return;
-    }
     size_t first = ids->count;
-    append_characters(bpe, part, ids);
+    int32_t whole = bpe->ignores_merges ? vocabulary_find_in_model(bpe->vocabulary, part) : TOKEN_NONE;
+    if (whole != TOKEN_NONE)
+        array_push(ids, whole);
+    else
+        append_characters(bpe, part, ids);
     if (ids->count == first)
         return;
-    ids->count = first + merges_apply(bpe->merges, scratch, ids->items + first, ids->count - first);
-    if (ids->count == first + 1 && ids->items[first] == whole)
-        atomic_store_explicit(&bpe->is_own_encoding[whole], true, memory_order_relaxed);
+    size_t count = merges_apply(bpe->merges, &scratch->merging, ids->items + first, ids->count - first);
+    ids->count = first + count;
+    word_cache_store(&scratch->words, part, ids->items + first, count);
 }
 
-static bool can_cut_before_mark(const Bpe *bpe, Text word, size_t mark)
+/* The table speaks of tokens' spellings, so it holds only between characters that have tokens of their own. */
+static bool can_cut_at(const Bpe *bpe, Text word, size_t at)
 {
+    uint8_t before = (uint8_t)word.bytes[at - 1], after = (uint8_t)word.bytes[at];
+    bool starts_character = (after & 0xc0) != 0x80;
     size_t end;
-    return !bpe->joins_mark[(uint8_t)word.bytes[mark - 1]] &&
-           character_id(bpe, word, character_start(word, mark), &end) != TOKEN_NONE;
+    return starts_character && !bpe->is_joined[before][after] && character_id(bpe, word, at, &end) != TOKEN_NONE &&
+           character_id(bpe, word, character_start(word, at), &end) != TOKEN_NONE;
 }
 
 /* SentencePiece-style files pass a whole text as one word. Cutting it wherever no rule can reach across gives the same
  * tokens, and most parts are then a single look-up. */
-void bpe_encode(const Bpe *bpe, MergeScratch *scratch, Text word, TokenIds *ids)
+void bpe_encode(const Bpe *bpe, BpeScratch *scratch, Text word, TokenIds *ids)
 {
     size_t start = 0;
-    for (size_t mark = 0; bpe->cuts_at_marks && (mark = text_find(word, SPACE_MARK, mark + 1)) != TEXT_NOT_FOUND;) {
-        if (can_cut_before_mark(bpe, word, mark)) {
-            encode_part(bpe, scratch, text_slice(word, start, mark), ids);
-            start = mark;
+    for (size_t at = 1; bpe->cuts_words && at < word.length; at++) {
+        if (can_cut_at(bpe, word, at)) {
+            encode_part(bpe, scratch, text_slice(word, start, at), ids);
+            start = at;
         }
     }
     encode_part(bpe, scratch, text_slice(word, start, word.length), ids);

@@ -182,4 +182,5 @@ void merge_scratch_release(MergeScratch *scratch)
 {
     free(scratch->symbols.items);
     free(scratch->queue.items);
+    *scratch = (MergeScratch){0};
 }

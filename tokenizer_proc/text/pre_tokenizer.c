@@ -4,6 +4,7 @@
 #include "common/arena.h"
 #include "common/memory.h"
 #include "common/tokenizer_file.h"
+#include "common/utf8.h"
 #include "tokenizer_proc/text/recent_characters.h"
 
 #define GPT2_WORDS "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
@@ -11,6 +12,7 @@
 
 enum {
     STEPS_MAX = 32,
+    CHARACTER_BYTES_MAX = 4,
 };
 
 typedef enum {
@@ -102,8 +104,8 @@ static bool read_metaspace(PreTokenizer *pre_tokenizer, const Json *part, Error 
     if (!read_choice(part, "prepend_scheme", schemes, &prefix, error))
         return false;
     Text mark = arena_text(&pre_tokenizer->arena, json_text(json_get(part, "replacement")));
-    if (!mark.length)
-        return error_set(error, ERROR_BAD_REQUEST, "The pre-tokenizer \"Metaspace\" has no replacement.");
+    if (utf8_count(mark) != 1)
+        return error_set(error, ERROR_BAD_REQUEST, "The replacement of \"Metaspace\" must be one character.");
     array_push(&pre_tokenizer->steps, (Step){.kind = STEP_MARK_SPACES, .mark = mark, .prefix = (Prefix)prefix});
     return !is_unless_false(part, "split") ||
            add_split(pre_tokenizer, pattern_from_literal(mark, error), MATCH_MERGED_WITH_NEXT, false);
@@ -220,26 +222,34 @@ static bool run_split(Run *run, size_t index, Text piece, bool is_first)
            (rest.start == rest.end || take_span(&split, step, rest, false)) && release_held(&split);
 }
 
-static void mark_spaces(const Step *step, Text piece, bool is_first, TextBuffer *out)
+/* The buffer's length is how much room it has. */
+static char *make_room(TextBuffer *room, size_t bytes)
 {
+    if (room->length < bytes)
+        text_buffer_extend(room, bytes - room->length);
+    return room->bytes;
+}
+
+static Text mark_spaces(const Step *step, Text piece, bool is_first, TextBuffer *room)
+{
+    char mark[CHARACTER_BYTES_MAX] = {0};
+    memcpy(mark, step->mark.bytes, step->mark.length);
+    char *out = make_room(room, (piece.length + 1) * sizeof mark);
     bool wants_prefix = step->prefix == PREFIX_ALWAYS || (step->prefix == PREFIX_FIRST && is_first);
     if (wants_prefix && piece.bytes[0] != ' ' && !text_starts_with(piece, step->mark))
-        text_buffer_append(out, step->mark);
-    size_t start = 0;
-    for (const char *space; (space = memchr(piece.bytes + start, ' ', piece.length - start));) {
-        size_t at = (size_t)(space - piece.bytes);
-        text_buffer_append(out, text_slice(piece, start, at));
-        text_buffer_append(out, step->mark);
-        start = at + 1;
+        out = mempcpy(out, mark, step->mark.length);
+    for (size_t i = 0; i < piece.length; i++) {
+        bool is_space = piece.bytes[i] == ' ';
+        memcpy(out, mark, sizeof mark); /* always, because a branch here is mispredicted at every word */
+        *out = is_space ? mark[0] : piece.bytes[i];
+        out += is_space ? step->mark.length : 1;
     }
-    text_buffer_append(out, text_slice(piece, start, piece.length));
+    return (Text){room->bytes, (size_t)(out - room->bytes)};
 }
 
 static Text spell_bytes(const uint16_t *byte_characters, Text piece, TextBuffer *room)
 {
-    if (room->length < 2 * piece.length)
-        text_buffer_extend(room, 2 * piece.length - room->length);
-    char *out = room->bytes;
+    char *out = make_room(room, 2 * piece.length);
     for (size_t i = 0; i < piece.length; i++) {
         uint16_t character = byte_characters[(uint8_t)piece.bytes[i]];
         if (character >= 0x80) {
@@ -262,9 +272,7 @@ static bool run_step(Run *run, size_t index, Text piece, bool is_first)
         case STEP_SPLIT:
             return run_split(run, index, piece, is_first);
         case STEP_MARK_SPACES:
-            text_buffer_truncate(buffer, 0);
-            mark_spaces(step, piece, is_first, buffer);
-            piece = text_buffer_view(buffer);
+            piece = mark_spaces(step, piece, is_first, buffer);
             break;
         case STEP_SPELL_BYTES:
             piece = spell_bytes(run->pre_tokenizer->byte_characters, piece, buffer);

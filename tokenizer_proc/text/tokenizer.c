@@ -30,7 +30,7 @@ struct Tokenizer {
 typedef struct {
     const Tokenizer *tokenizer;
     NormalizerScratch normalizing;
-    MergeScratch merging;
+    BpeScratch *merging;
     TokenIds *ids;
     Error *error;
 } Encoder;
@@ -38,7 +38,12 @@ typedef struct {
 static Encoder encoder_start(const Tokenizer *tokenizer, TokenIds *ids, Error *error)
 {
     return (Encoder){
-        .tokenizer = tokenizer, .normalizing.patterns = pattern_scratch_create(), .ids = ids, .error = error};
+        .tokenizer = tokenizer,
+        .normalizing.patterns = pattern_scratch_create(),
+        .merging = bpe_borrow_scratch(tokenizer->bpe),
+        .ids = ids,
+        .error = error,
+    };
 }
 
 static void encoder_release(Encoder *encoder)
@@ -46,7 +51,7 @@ static void encoder_release(Encoder *encoder)
     pattern_scratch_destroy(encoder->normalizing.patterns);
     text_buffer_release(&encoder->normalizing.buffers[0]);
     text_buffer_release(&encoder->normalizing.buffers[1]);
-    merge_scratch_release(&encoder->merging);
+    bpe_return_scratch(encoder->tokenizer->bpe, encoder->merging);
 }
 
 static bool index_added_tokens(Tokenizer *tokenizer, Error *error)
@@ -136,7 +141,7 @@ static bool encode_around(Encoder *encoder, const AddedTokens *tokens, Text text
 static void encode_word(void *target, Text word)
 {
     Encoder *encoder = target;
-    bpe_encode(encoder->tokenizer->bpe, &encoder->merging, word, encoder->ids);
+    bpe_encode(encoder->tokenizer->bpe, encoder->merging, word, encoder->ids);
 }
 
 static bool encode_normalized(Encoder *encoder, Text text, bool is_first)

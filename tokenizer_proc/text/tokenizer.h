@@ -1,5 +1,5 @@
 /* A model's tokenizer, read from its tokenizer.json: byte-level or byte-fallback BPE, with Hugging Face's ids.
- * It does not change once loaded, so every function may be called from several threads at once. */
+ * Every function may be called from several threads at once. */
 #pragma once
 
 #include <stdint.h>
