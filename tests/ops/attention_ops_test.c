@@ -35,6 +35,8 @@ static const Model models[] = {
     {DTYPE_F32, 2, 1, 256, 2, 0},
     {DTYPE_BF16, 16, 8, 128, 64, QK_NORM | GPU_ONLY},
     {DTYPE_F16, 32, 8, 64, 64, GPU_ONLY},
+    {DTYPE_BF16, 40, 8, 128, 64, AMPERE | GPU_ONLY},
+    {DTYPE_BF16, 24, 2, 64, 64, QK_NORM | AMPERE | GPU_ONLY},
 };
 
 /* `copies` sequences that each add `rows` to a cached prefix, the first `shared` tokens of which they have in common.
@@ -66,6 +68,10 @@ static const Scenario scenarios[] = {
      {{64, 128, 1, 0, 0}, {37, 129, 1, 0, 0}, {1500, 33, 1, 0, 0}, {63, 2, 3, 1, 0}}},
     {"mixed", true, 5, {{0, 1, 4, 97, 0}, {700, 1, 1, 0, 0}, {200, 70, 1, 0, 0}, {0, 31, 2, 1, 0}}},
     {"prefix groups", true, 2, {{9, 1, 1, 0, 0}, {192, 1, 5, 21, 192}, {70, 1, 2, 1, 0}, {530, 1, 2, 100, 512}}},
+    {"many chunks", false, 0, {{0, 11, 50, 9, 0}}},
+    {"a long chunk after a long prefix", false, 0, {{4000, 300, 1, 0, 0}}},
+    {"several chunks after long prefixes", false, 0, {{2048, 3, 2, 127, 0}, {4200, 9, 1, 0, 0}}},
+    {"a very wide prefix group", false, 6, {{640, 1, 200, 0, 640}, {1300, 1, 9, 50, 1280}}},
     {"a wide prefix group, and a chunk", false, 0, {{1024, 1, 37, 1, 1024}, {300, 40, 1, 0, 0}}},
 };
 

@@ -18,6 +18,7 @@ enum {
     CUDA_PAGE_TOKENS = 64,
 };
 
-/* `name` is ours, one of SGLang's, or NULL for the fastest backend that supports `spec`. */
+/* `name` is one of ours, or NULL for the fastest backend that supports `spec`. The flag parser has already turned
+ * SGLang's names into NULL. */
 const AttentionBackend *attention_backend_choose(const Context &context, const char *name, const AttentionSpec &spec,
                                                  Error *error);

@@ -18,13 +18,10 @@ constexpr int THREADS = WARPS * WARP;
 constexpr int NEW_KEY = BUNDLE_HEADS;
 constexpr int NEW_VALUE = BUNDLE_HEADS + 1;
 
-/* An SM's blocks take under half of an H100's shared memory, and only the registers that a block of the matrix
- * products on either side leaves free, so that they can overlap it. */
-constexpr int SM_THREAD_REGISTERS = 224;
-
-constexpr int blocks_per_sm(int head_width)
+/* So that an SM has room for the blocks that decode_size() gives it, or for half of them beside a matrix product. */
+constexpr int thread_registers(int head_width)
 {
-    return 128 / head_width;
+    return head_width == 64 ? 112 : 168;
 }
 
 template <int WIDTH>
@@ -33,9 +30,12 @@ union Slice {
     SliceResult<WIDTH> result; /* after a segment's last page */
 };
 
+template <int WIDTH>
+using Stage = Slice<WIDTH>[WARPS];
+
+/* It follows the ring. */
 template <int WIDTH, typename Copier>
 struct Shared {
-    Slice<WIDTH> ring[DECODE_STAGES][WARPS];
     SharedTile<NEW_VALUE + 1, WIDTH> heads;
     typename Copier::State copiers[WARPS];
 };
@@ -138,7 +138,7 @@ __device__ void insert_new_token(PageSlice<WIDTH> &slice, int token, SharedTile<
 
 /* Only a block's last segment can have senders. */
 template <bool IS_LAST, typename T, int WIDTH>
-__device__ void finish_segment(const Arguments<T> &arguments, const Segment &segment, Slice<WIDTH> (&slices)[WARPS])
+__device__ void finish_segment(const Arguments<T> &arguments, const Segment &segment, Stage<WIDTH> &slices)
 {
     constexpr int HEAD_LETTERS = WIDTH / 4, BLOCK_LETTERS = BUNDLE_HEADS * HEAD_LETTERS;
 #pragma unroll 1
@@ -166,7 +166,9 @@ template <typename T, int WIDTH, typename Copier>
 __device__ void decode_segments(const Arguments<T> &arguments, const typename Copier::Map &pool)
 {
     extern __shared__ __align__(1024) char memory[];
-    auto &shared = *reinterpret_cast<Shared<WIDTH, Copier> *>(memory);
+    const int stages = arguments.plan.decode_stages;
+    auto *ring = reinterpret_cast<Stage<WIDTH> *>(memory);
+    auto &shared = *reinterpret_cast<Shared<WIDTH, Copier> *>(ring + stages);
     let_next_start();
     Segment segment = arguments.plan.segments[1 + blockIdx.x];
     if (segment.tokens == 0) {
@@ -179,14 +181,14 @@ __device__ void decode_segments(const Arguments<T> &arguments, const typename Co
     const int warp = uniform_warp();
     NewHead<T, WIDTH> new_head(arguments);
     PageReader<T, WIDTH> reader(arguments, segment);
-    Copier copier(pool, shared.copiers[warp]);
+    Copier copier(pool, shared.copiers[warp], stages);
     int stage = 0;
     auto refill = [&] {
-        reader.request_next(copier, shared.ring[stage][warp].page, stage);
-        stage = stage + 1 == DECODE_STAGES ? 0 : stage + 1;
+        reader.request_next(copier, ring[stage][warp].page, stage);
+        stage = stage + 1 == stages ? 0 : stage + 1;
     };
 #pragma unroll 1
-    for (int i = 0; i < DECODE_STAGES; i++)
+    for (int i = 0; i < stages; i++)
         refill();
     Segment next = arguments.plan.segments[segment.next];
     wait_for_previous();
@@ -197,7 +199,7 @@ __device__ void decode_segments(const Arguments<T> &arguments, const typename Co
     while (true) {
         SliceAttention<T, WIDTH> attention(shared.heads);
         for (int tokens = segment.tokens;; tokens -= PAGE_TOKENS) {
-            Slice<WIDTH> &slice = shared.ring[stage][warp];
+            Slice<WIDTH> &slice = ring[stage][warp];
             const int visible = tokens - warp * SLICE_TOKENS;
             copier.wait(stage);
             if (visible > 0) {
@@ -208,16 +210,17 @@ __device__ void decode_segments(const Arguments<T> &arguments, const typename Co
             __syncwarp();
             if (tokens <= PAGE_TOKENS)
                 break;
+            /* The products have consumed every read of the slice, so a copy cannot overtake one. */
             refill();
         }
-        attention.leave(shared.ring[stage][warp].result);
+        attention.leave(ring[stage][warp].result);
         __syncthreads();
         if (next.tokens == 0)
-            return finish_segment<true>(arguments, segment, shared.ring[stage]);
+            return finish_segment<true>(arguments, segment, ring[stage]);
 
         copier.after_writing_slice();
         new_head.load(next);
-        finish_segment<false>(arguments, segment, shared.ring[stage]);
+        finish_segment<false>(arguments, segment, ring[stage]);
         segment = next;
         next = arguments.plan.segments[segment.next];
         new_head.store(segment, shared.heads);
@@ -227,7 +230,7 @@ __device__ void decode_segments(const Arguments<T> &arguments, const typename Co
 }
 
 template <typename T, int WIDTH, typename Copier>
-__global__ void __maxnreg__(SM_THREAD_REGISTERS / blocks_per_sm(WIDTH))
+__global__ void __maxnreg__(thread_registers(WIDTH))
     decode([[maybe_unused]] const __grid_constant__ typename Copier::Map pool,
            [[maybe_unused]] const __grid_constant__ Arguments<T> arguments)
 {
@@ -240,7 +243,8 @@ bool run_decode(const LayerStep &step, Error *error)
 {
     return with_head_type(step.op.spec, [&](auto zero, auto width) {
         using T = decltype(zero);
-        const Grid grid = {dim3(step.plan.decode_blocks), THREADS, sizeof(Shared<width, Copier>)};
+        const size_t shared_bytes = step.plan.decode_stages * sizeof(Stage<width>) + sizeof(Shared<width, Copier>);
+        const Grid grid = {dim3(step.plan.decode_blocks), THREADS, shared_bytes};
         const Arguments<T> arguments = {Layer<T>(step.op), step.plan, step.batch.page_table};
         typename Copier::Map pool;
         return Copier::describe(&pool, step.op, error) &&
@@ -250,12 +254,18 @@ bool run_decode(const LayerStep &step, Error *error)
 
 } // namespace
 
-/* Once blocks have several segments each, a second set of them gains more by covering the pauses between segments than
- * it loses by leaving the neighbouring kernels no room. */
-int decode_blocks(const Context &context, int head_width, int items)
+/* A small step takes just under half of an H100 SM, so that it overlaps the matrix products on either side. A larger
+ * one gains more by filling the SM, where some blocks cover the pauses between others' segments. */
+DecodeSize decode_size(const Context &context, int head_width, int items, bool shares_prefixes)
 {
-    const int half_of_each_sm = context.sm_count * blocks_per_sm(head_width);
-    return 2 * items > 3 * half_of_each_sm ? 2 * half_of_each_sm : half_of_each_sm;
+    const int sms = context.sm_count;
+    const bool is_small = 2 * items <= sms;
+    if (head_width == 64)
+        return {is_small ? 2 * sms : 4 * sms, RING_STAGES_MAX};
+    /* Reading a prefix's parts makes the pauses longer, and a third block is then worth more than a third stage. */
+    if (shares_prefixes && items > 3 * sms)
+        return {3 * sms, RING_STAGES_MAX - 1};
+    return {is_small ? sms : 2 * sms, RING_STAGES_MAX};
 }
 
 bool run_decode_ampere(const LayerStep &step, Error *error)

@@ -1,4 +1,4 @@
-/* The kernels of one layer, which tensor_cores.cuh puts in order. */
+/* The kernels of one layer, which tensor_cores.cu puts in order. */
 #pragma once
 
 #include "kernels/cuda/attention/plan.cuh"
@@ -25,7 +25,12 @@ bool run_prefill_hopper(const LayerStep &step, Error *error);
 /* Writes the outputs of the long sequences whose keys were split between tiles. */
 bool run_merge(const LayerStep &step, Error *error);
 
-/* For a step of at most `items` items. It never falls as they grow. */
-int decode_blocks(const Context &context, int head_width, int items);
+struct DecodeSize {
+    int blocks; /* most with many items and shared prefixes */
+    int stages;
+};
+
+/* For a step of at most `items` items. */
+DecodeSize decode_size(const Context &context, int head_width, int items, bool shares_prefixes);
 bool run_decode_ampere(const LayerStep &step, Error *error);
 bool run_decode_hopper(const LayerStep &step, Error *error);

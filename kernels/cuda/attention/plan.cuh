@@ -70,6 +70,7 @@ struct Plan {
     int kv_heads;
 
     int decode_blocks;
+    int decode_stages;
     int bundles_per_kv_head;
     Segment *segments; /* one that stays empty, each block's first, then one for the start of each item */
     Letter *letters;   /* [decode_blocks][BUNDLE_HEADS * width / 4] */

@@ -75,10 +75,11 @@ __global__ void attend(Layer<T> layer, Batch batch)
 
         const T *values = layer.cached(page, layer.kv_heads + kv_head, first % PAGE_TOKENS);
         for (int i = lane; i < layer.width; i += WARP) {
-            float total = totals[i] * correction;
+            /* Added up apart, since adding each token to a long sequence's total loses precision. */
+            float latest = 0;
             for (int token = 0; token < count; token++)
-                total += weights[token] * float(values[token * layer.width + i]);
-            totals[i] = total;
+                latest += weights[token] * float(values[token * layer.width + i]);
+            totals[i] = totals[i] * correction + latest;
         }
         __syncwarp();
     }

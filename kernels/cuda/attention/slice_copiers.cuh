@@ -4,7 +4,8 @@
 
 #include "kernels/cuda/attention/slice_attention.cuh"
 
-constexpr int DECODE_STAGES = 3;
+/* A ring has this many stages, or one fewer. */
+constexpr int RING_STAGES_MAX = 3;
 
 template <int WIDTH>
 struct PageSlice {
@@ -23,7 +24,9 @@ struct LaneCopier {
         return true;
     }
 
-    __device__ LaneCopier(const Map &, State &)
+    const int stages;
+
+    __device__ LaneCopier(const Map &, State &, int stages) : stages(stages)
     {
     }
 
@@ -41,7 +44,10 @@ struct LaneCopier {
 
     __device__ void wait(int)
     {
-        wait_for_requests<DECODE_STAGES - 1>();
+        if (stages == RING_STAGES_MAX)
+            wait_for_requests<RING_STAGES_MAX - 1>();
+        else
+            wait_for_requests<RING_STAGES_MAX - 2>();
         __syncwarp();
     }
 
@@ -54,7 +60,7 @@ struct LaneCopier {
  * otherwise wait behind the whole ring. */
 struct EngineCopier {
     using Map = CUtensorMap;
-    using State = Barrier[DECODE_STAGES];
+    using State = Barrier[RING_STAGES_MAX];
 
     const Map &map;
     State &arrivals;
@@ -65,7 +71,7 @@ struct EngineCopier {
         return describe_pool(map, op, SLICE_TOKENS, error);
     }
 
-    __device__ EngineCopier(const Map &map, State &arrivals) : map(map), arrivals(arrivals)
+    __device__ EngineCopier(const Map &map, State &arrivals, int) : map(map), arrivals(arrivals)
     {
         if (threadIdx.x % WARP == 0) {
             for (Barrier &arrival : arrivals)

@@ -7,7 +7,7 @@
 namespace
 {
 
-/* Each SM reads through one half of L2, and queries and outputs pass through it too. */
+/* Well under L2's size, since each SM reads through only half of it and queries and outputs pass through it too. */
 constexpr int CACHE_BYTES_FOR_KV = 8 << 20;
 
 struct Kernels {
@@ -31,8 +31,18 @@ struct Carver {
     }
 };
 
-/* The arrays lie in the same places whatever `step_rows` is. */
-Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &kernels, int step_rows,
+Route choose_route(const Context &context, const Shape &shape)
+{
+    Route route = {};
+    route.decodes = shape.has_short && !context.deterministic;
+    route.shares_prefixes = route.decodes && shape.has_prefix_groups;
+    route.prefills = shape.has_long || route.shares_prefixes || context.deterministic;
+    route.splits_keys = !context.deterministic;
+    return route;
+}
+
+/* The arrays lie in the same places whatever the shape is. */
+Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &kernels, const Shape &shape,
              Carver &workspace)
 {
     const int group = spec.query_heads / spec.kv_heads, tile_rows = kernels.tile_rows(spec.head_width);
@@ -41,7 +51,10 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
     plan.kv_heads = spec.kv_heads;
     plan.bundles_per_kv_head = DIVIDE_UP(group, BUNDLE_HEADS);
     const int bundles = spec.kv_heads * plan.bundles_per_kv_head;
-    plan.decode_blocks = decode_blocks(context, spec.head_width, MIN(step_rows, context.limits.slots) * bundles);
+    const DecodeSize decode =
+        decode_size(context, spec.head_width, MIN(shape.rows, context.limits.slots) * bundles, shape.has_prefix_groups);
+    plan.decode_blocks = decode.blocks;
+    plan.decode_stages = decode.stages;
     plan.prefill_blocks = context.sm_count;
     plan.tile_heads = std::gcd(group, 8);
     plan.tile_tokens = tile_rows / plan.tile_heads;
@@ -50,7 +63,7 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
     const size_t sequences = MIN(context.limits.slots, context.limits.rows), sources = sequences + PREFIX_GROUPS_MAX;
     const size_t row_tiles = context.limits.rows / plan.tile_tokens + sources;
     const size_t parts = sequences * spec.query_heads + size_t(plan.prefill_blocks) * tile_rows;
-    const size_t decode_blocks_max = decode_blocks(context, spec.head_width, context.limits.slots * bundles);
+    const size_t decode_blocks_max = decode_size(context, spec.head_width, context.limits.slots * bundles, true).blocks;
     workspace.carve(plan.segments, 1 + decode_blocks_max + sequences * bundles);
     workspace.carve(plan.letters, decode_blocks_max * BUNDLE_HEADS * spec.head_width / 4);
     workspace.carve(plan.counts, 1);
@@ -60,16 +73,6 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
     workspace.carve(plan.part_columns, parts * spec.head_width);
     workspace.carve(plan.part_log_sums, parts);
     return plan;
-}
-
-Route choose_route(const Context &context, const Shape &shape)
-{
-    Route route = {};
-    route.decodes = shape.has_short && !context.deterministic;
-    route.shares_prefixes = route.decodes && shape.has_prefix_groups;
-    route.prefills = shape.has_long || route.shares_prefixes || context.deterministic;
-    route.splits_keys = !context.deterministic;
-    return route;
 }
 
 bool supports_ampere(const Context &, const AttentionSpec &spec, Error *error)
@@ -95,7 +98,7 @@ template <const Kernels &KERNELS>
 size_t workspace_bytes(const Context &context, const AttentionSpec &spec)
 {
     Carver measure = {0};
-    lay_out(context, spec, KERNELS, context.limits.rows, measure);
+    lay_out(context, spec, KERNELS, Shape{}, measure);
     return measure.next;
 }
 
@@ -103,7 +106,7 @@ template <const Kernels &KERNELS>
 bool plan(const Context &context, const AttentionSpec &spec, const Launch &step, void *workspace, Error *error)
 {
     Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
-    return plan_step(context, lay_out(context, spec, KERNELS, step.shape.rows, carver), *step.batch,
+    return plan_step(context, lay_out(context, spec, KERNELS, step.shape, carver), *step.batch,
                      choose_route(context, step.shape), error);
 }
 
@@ -113,7 +116,7 @@ bool run(const Context &context, const AttentionOp &op, const Launch &step, void
     Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
     const Route route = choose_route(context, step.shape);
     const LayerStep layer = {
-        context, op, *step.batch, step.shape.rows, lay_out(context, op.spec, KERNELS, step.shape.rows, carver), route};
+        context, op, *step.batch, step.shape.rows, lay_out(context, op.spec, KERNELS, step.shape, carver), route};
     const bool prefills_sequences = step.shape.has_long || context.deterministic;
     return (!prefills_sequences || run_store_kv(layer, error)) && (!route.prefills || KERNELS.prefill(layer, error)) &&
            (!prefills_sequences || !route.splits_keys || run_merge(layer, error)) &&
