@@ -45,6 +45,7 @@ KernelRig *kernel_rig_open(const KernelSettings *settings, const char *name)
 {
     if (settings->only && !strstr(name, settings->only))
         return NULL;
+    ++*settings->cases_run;
     KernelRig *rig = NEW(KernelRig);
     rig->settings = settings;
     rig->name = arena_format(&rig->arena, "%s", name);
@@ -189,17 +190,15 @@ static Card card_limits(const KernelRig *rig)
     return card;
 }
 
-void kernel_rig_print_heading(void)
-{
-    printf("%-48s %10s %8s %8s  %s\n", "case", "us", "GB/s", "TFLOP/s", "share of the limit");
-}
-
 static void print_line(const KernelRig *rig, KernelWork work, double seconds)
 {
     Card card = card_limits(rig);
     double bytes_per_second = work.bytes / seconds, flops = work.flops / seconds;
     double memory_share = card.bytes_per_second > 0 ? bytes_per_second / card.bytes_per_second : 0;
     double compute_share = card.flops > 0 ? flops / card.flops : 0;
+    if (*rig->settings->cases_run == 1)
+        printf("%s\n%-48s %10s %8s %8s  %s\n", rig->backend->info.name, "case", "us", "GB/s", "TFLOP/s",
+               "share of the limit");
     printf("%-48s %10.2f %8.0f %8.1f", rig->name, seconds * 1e6, bytes_per_second / 1e9, flops / 1e12);
     if (compute_share > memory_share)
         printf("  %3.0f%% of %.0f TFLOP/s", compute_share * 100, card.flops / 1e12);

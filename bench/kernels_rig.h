@@ -13,6 +13,7 @@ typedef struct {
     const char *only;             /* run the cases whose names contain this; NULL for all */
     double peak_bytes_per_second; /* 0 takes the card's data sheet, where it is known */
     double peak_flops;
+    int32_t *cases_run; /* each rig adds one */
 } KernelSettings;
 
 /* What one repeat of a case has to do at the least. */
@@ -41,8 +42,6 @@ void *kernel_rig_memory(KernelRig *rig, const void *content, size_t bytes);
 /* Runs `setup` once, then times `timed`, which holds `repeats` repeats, and prints the case's line. Call it once. */
 void kernel_rig_measure(KernelRig *rig, OpList setup, OpList timed, int32_t repeats, const Launch *launch,
                         KernelWork work);
-
-void kernel_rig_print_heading(void);
 
 /* The families of cases, one to a file. */
 bool bench_attention_kernels(const KernelSettings *settings, Error *error);

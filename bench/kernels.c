@@ -1,0 +1,52 @@
+#include <string.h>
+
+#include "bench/bench.h"
+#include "bench/flags.h"
+#include "bench/kernels_rig.h"
+#include "common/log.h"
+
+static const char USAGE[] = "Usage: sluice bench kernels [FLAGS]\n\n"
+                            "Times the ops of a layer on random data, in the shapes of Qwen3-0.6B, Llama-3.2-1B and\n"
+                            "Llama-3.1-8B, and prints each rate beside the device's limit.";
+
+static bool run_cases(const KernelSettings *settings, Error *error)
+{
+    if (!bench_attention_kernels(settings, error) || !bench_linear_kernels(settings, error))
+        return false;
+    return *settings->cases_run > 0 ||
+           error_set(error, ERROR_BAD_REQUEST, "--only \"%s\" is not part of any case's name.", settings->only);
+}
+
+int bench_kernels_main(int count, char **arguments)
+{
+    int32_t cases_run = 0;
+    KernelSettings settings = {.device = "cuda", .backend.device_shares = 1, .cases_run = &cases_run};
+    BackendConfig *backend = &settings.backend;
+    const char *dtype = "bfloat16";
+    double peak_gigabytes = 0, peak_teraflops = 0;
+    const BenchFlag table[] = {
+        {"only", "Run the cases whose names contain this text.", .string = &settings.only},
+        {"device", "Where to run. The cases are sized for a GPU.", .string = &settings.device, .choices = "cuda|cpu"},
+        {"base-gpu-id", "Which GPU.", .integer = &backend->device_index},
+        {"cpu-threads", "Threads on the CPU; 0 is one for each core.", .integer = &backend->thread_count},
+        {"dtype", "Of weights and KV.", .string = &dtype, .choices = "bfloat16|float16"},
+        {"attention-backend", "If not the fastest.", .string = &backend->attention_backend},
+        {"enable-deterministic-inference", "Use batch-invariant kernels.", .is_on = &backend->deterministic},
+        {"peak-gbps", "The memory's limit in GB/s; 0 takes a known card's data sheet.", .real = &peak_gigabytes},
+        {"peak-tflops", "The 16-bit limit in TFLOP/s; 0 takes a known card's data sheet.", .real = &peak_teraflops},
+    };
+    BenchFlags flags = {0};
+    bench_flags_add(&flags, table, COUNT_OF(table));
+    int status;
+    if (!bench_flags_parse(&flags, USAGE, count, arguments, NULL, &status))
+        return status;
+    backend->dtype = strcmp(dtype, dtype_name(DTYPE_F16)) == 0 ? DTYPE_F16 : DTYPE_BF16;
+    settings.peak_bytes_per_second = peak_gigabytes * 1e9;
+    settings.peak_flops = peak_teraflops * 1e12;
+
+    Error error;
+    if (run_cases(&settings, &error))
+        return EXIT_SUCCESS;
+    log_error("%s", error.message);
+    return error.kind == ERROR_BAD_REQUEST ? BENCH_EXIT_USAGE : EXIT_FAILURE;
+}
