@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from serve.api_support import TINY, anthropic_client, openai_client, post, saying
+from serve.api_support import COMMA, TINY, anthropic_client, openai_client, post, saying
 
 pytestmark = pytest.mark.sanitized
 
@@ -134,3 +134,20 @@ def test_anthropic(server, claude):
     assert claude.messages.count_tokens(**ask, messages=history).input_tokens == chat_prompt_tokens(
         server, whole_conversation()
     )
+
+
+def test_a_grammar_waits_for_the_end_of_the_reasoning(serve, smollm2, tmp_path):
+    """Here </think> is one token, and a special one, as it is for real reasoning models."""
+    end_of_reasoning = 3
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).write_text((smollm2 / name).read_text().replace("<repo_name>", "</think>"))
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    server = serve(*TINY, "--reasoning-parser", "qwen3", model=tmp_path)
+
+    def message(**fields):
+        ask = dict(messages=ASK, chat_template_kwargs={"think_first": True}, max_tokens=5, temperature=0, regex="Done")
+        reply = post(server, "/v1/chat/completions", **ask, **fields)["choices"][0]["message"]
+        return reply["reasoning_content"], reply["content"]
+
+    assert message(logit_bias={COMMA: 100}) == (",,,,,", "")
+    assert message(logit_bias={end_of_reasoning: 100}) == (None, "Done")
