@@ -39,31 +39,62 @@ INLINE void prefetch_token(const KvHead *head, int32_t token, DType dtype)
     }
 }
 
+INLINE void widen_values(float *to, const char *from, int32_t width, size_t stride, DType dtype)
+{
+    int32_t column = 0;
+    for (; column + TILE_COLUMNS <= width; column += TILE_COLUMNS) {
+        UNROLL
+        for (int i = 0; i < TILE_COLUMNS; i += LANES)
+            store(to + column + i, load_as(element(from, column + i, dtype), dtype));
+    }
+    for (; column < (int32_t)stride; column += LANES)
+        store(to + column, load_within(from, column, width, dtype));
+}
+
+/* Transposes the keys of LANES tokens. Pairs of bf16 move as one, which halves the shuffles. */
+INLINE void widen_keys(float *to, const char *const from[LANES], int32_t width, DType dtype)
+{
+    Vector square[LANES];
+    int32_t column = 0;
+    for (; dtype == DTYPE_BF16 && column + 2 * LANES <= width; column += 2 * LANES) {
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            square[i] = load(element(from[i], column, dtype));
+        transpose(square);
+        UNROLL
+        for (int i = 0; i < LANES; i++) {
+            store(&to[(size_t)(column + 2 * i) * ATTEND_BLOCK_TOKENS], widen_pairs(square[i], 0));
+            store(&to[(size_t)(column + 2 * i + 1) * ATTEND_BLOCK_TOKENS], widen_pairs(square[i], 1));
+        }
+    }
+    for (; column < width; column += LANES) {
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            square[i] = load_within(from[i], column, width, dtype);
+        transpose(square);
+        UNROLL
+        for (int i = 0; i < LANES; i++)
+            store(&to[(size_t)(column + i) * ATTEND_BLOCK_TOKENS], square[i]);
+    }
+}
+
 INLINE void widen_block(const Block *block, int32_t kv_length, DType dtype)
 {
     const KvHead head = *block->head;
+    AttendScratch *scratch = block->scratch;
+    size_t stride = block->stride;
     for (int32_t first = 0; first < block->token_count; first += LANES) {
-        size_t offsets[LANES];
+        const char *keys[LANES];
         for (int i = 0; i < LANES; i++) {
             /* What lies past the length is never read: the last token stands in for it. */
             int32_t token = MIN(block->first_token + first + i, kv_length - 1);
-            offsets[i] = token_offset(&head, token, dtype);
+            size_t offset = token_offset(&head, token, dtype);
             if (token + ATTEND_BLOCK_TOKENS < kv_length)
                 prefetch_token(&head, token + ATTEND_BLOCK_TOKENS, dtype);
-            float *values = block->scratch->values + (first + i) * block->stride;
-            for (int32_t column = 0; column < (int32_t)block->stride; column += LANES)
-                store(values + column, load_within(head.values + offsets[i], column, head.width, dtype));
+            keys[i] = head.keys + offset;
+            widen_values(scratch->values + (first + i) * stride, head.values + offset, head.width, stride, dtype);
         }
-        for (int32_t column = 0; column < head.width; column += LANES) {
-            Vector square[LANES];
-            UNROLL
-            for (int i = 0; i < LANES; i++)
-                square[i] = load_within(head.keys + offsets[i], column, head.width, dtype);
-            transpose(square);
-            UNROLL
-            for (int i = 0; i < LANES; i++)
-                store(&block->scratch->keys[(column + i) * ATTEND_BLOCK_TOKENS + first], square[i]);
-        }
+        widen_keys(scratch->keys + first, keys, head.width, dtype);
     }
 }
 

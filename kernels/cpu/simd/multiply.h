@@ -24,8 +24,7 @@ INLINE Vector load_weights(const void *step, int half, DType dtype)
 {
     if (dtype != DTYPE_BF16)
         return load_as(element(step, (size_t)half * LANES, dtype), dtype);
-    Words pairs = (Words)load(step);
-    return (Vector)(half ? pairs & 0xffff0000 : pairs << 16);
+    return widen_pairs(load(step), half);
 }
 
 INLINE size_t packed_tile_floats(int32_t inputs)

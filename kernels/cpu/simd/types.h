@@ -20,6 +20,7 @@ typedef float Vector __attribute__((vector_size(LANES * 4)));
 typedef int32_t Integers __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
 typedef float Quad __attribute__((vector_size(16)));
+typedef int32_t QuadMask __attribute__((vector_size(16)));
 
 INLINE Vector multiply_add(Vector a, Vector b, Vector c);
 INLINE Vector larger(Vector a, Vector b); /* b if either is NaN */

@@ -49,6 +49,12 @@ INLINE Vector load_as(const void *from, DType dtype)
     return dtype == DTYPE_BF16 ? (Vector)(load_shorts(from) << 16) : dtype == DTYPE_F16 ? load_f16(from) : load(from);
 }
 
+/* The even (0) or the odd (1) elements of a vector that holds pairs of bf16. */
+INLINE Vector widen_pairs(Vector pairs, int half)
+{
+    return (Vector)(half ? (Words)pairs & 0xffff0000 : (Words)pairs << 16);
+}
+
 /* The vector at `index` of an array of `count`, with zeros for what lies past the end. */
 INLINE Vector load_within(const void *array, int32_t index, int32_t count, DType dtype)
 {
@@ -88,8 +94,8 @@ INLINE float largest_lane(Vector vector)
     Quad best = quads[0];
     UNROLL
     for (int i = 1; i < LANES / 4; i++) {
-        __typeof__(best > best) above = quads[i] > best;
-        best = (Quad)((above & (__typeof__(above))quads[i]) | (~above & (__typeof__(above))best));
+        QuadMask above = quads[i] > best;
+        best = (Quad)((above & (QuadMask)quads[i]) | (~above & (QuadMask)best));
     }
     float low = MAX(best[0], best[1]), high = MAX(best[2], best[3]);
     return MAX(low, high);
