@@ -102,8 +102,9 @@ static void declare_chain(Chain *chain, const Case *c)
     if (c->features & NORMED_OUT) {
         chain->out_norm = rig_array(rig, rig->dtype, 1, c->outputs);
         update->norm_weight = tensor_of(chain->out_norm);
-        update->out = rig_normed(rig, c->most_rows, c->outputs);
-        chain->consumer = declare_linear(rig, update->out, CONSUMER_OUTPUTS, LINEAR_STORE, 0);
+        Normed normed = rig_normed(rig, c->most_rows, c->outputs);
+        update->out = normed;
+        chain->consumer = declare_linear(rig, normed, CONSUMER_OUTPUTS, LINEAR_STORE, 0);
     }
     chain->ops[chain->op_count++] = (Op){OP_LINEAR, "subject", .linear = chain->subject.op};
     if (chain->out_norm)

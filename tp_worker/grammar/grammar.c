@@ -134,8 +134,8 @@ Matcher *matcher_create(Grammars *grammars, uint64_t id)
 
 void grammars_fill_masks(Grammars *grammars, Matcher *const *matchers, uint32_t *const *masks, int32_t count)
 {
-    int32_t threads = count >= MASKS_WORTH_THREADS ? MAX(grammars->config.thread_count, 1) : 1;
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
+#pragma omp parallel for if (count >= MASKS_WORTH_THREADS) num_threads(MAX(grammars->config.thread_count, 1)) \
+    schedule(dynamic)
     for (int32_t i = 0; i < count; i++)
         matcher_fill_mask(matchers[i], masks[i]);
 }

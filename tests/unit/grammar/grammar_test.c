@@ -315,6 +315,15 @@ static void test_the_deepest_nesting_is_refused_without_a_crash(void **state)
     }
 }
 
+/* XGrammar has no limit of depth here, and would overflow an ordinary stack. */
+static void test_a_deeply_nested_pattern_compiles(void **state)
+{
+    char *open = nest("{\"type\": \"string\", \"pattern\": \"", "(", "a", ")"), *schema = string_format("%s\"}", open);
+    assert_true(compile(*state, spec_of(GRAMMAR_JSON_SCHEMA, schema)).ok);
+    free(open);
+    free(schema);
+}
+
 static void test_a_missing_tokenizer_is_reported_until_it_is_there(void **state)
 {
     Fixture *fixture = *state;
@@ -385,6 +394,7 @@ int main(void)
         TEST(test_compact_json_has_no_free_whitespace),
         TEST(test_bad_grammars_are_refused_with_the_reason),
         TEST(test_the_deepest_nesting_is_refused_without_a_crash),
+        TEST(test_a_deeply_nested_pattern_compiles),
         TEST(test_a_missing_tokenizer_is_reported_until_it_is_there),
         TEST(test_every_id_gets_one_outcome_and_a_repeat_needs_no_thread),
         TEST(test_a_compilation_past_the_time_limit_is_given_up),
