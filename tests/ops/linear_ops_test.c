@@ -88,7 +88,7 @@ static void declare_chain(Chain *chain, const Case *c)
 {
     Rig *rig = chain->rig;
     chain->in = rig_array(rig, rig->activation_dtype, c->most_rows, c->inputs);
-    Normed in = {.values = tensor_of(chain->in)};
+    Normed in = {.values = &chain->in->tensor};
     if (c->features & NORMED_IN) {
         chain->in_residual = rig_array(rig, DTYPE_F32, c->most_rows, c->inputs);
         chain->in_norm = rig_array(rig, rig->dtype, 1, c->inputs);
