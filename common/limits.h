@@ -7,5 +7,6 @@ enum {
     LOGIT_BIASES_MAX = 1024,   /* for one request */
     STOP_TOKENS_MAX = 256,     /* for one request, the model's own included */
     STEPS_IN_FLIGHT_MAX = 2,
+    LAYERS_MAX = 1024,
     RANKS_MAX = 256, /* in one instance */
 };

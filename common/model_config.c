@@ -12,7 +12,6 @@ enum {
     WIDTH_MAX = 1 << 20,
     VOCABULARY_MAX = 1 << 24,
     HEADS_MAX = 1024,
-    LAYERS_MAX = 1024,
     CONTEXT_TOKENS_MAX = 1 << 24,
     DEFAULT_WINDOW_TOKENS = 4096,
 };
@@ -21,9 +20,11 @@ typedef enum {
     WINDOW_NEVER,
     WINDOW_ALWAYS,     /* unless sliding_window is null */
     WINDOW_ON_REQUEST, /* with use_sliding_window, in the layers that are named */
+    WINDOW_ON_SWITCH,  /* with use_sliding_window, in every layer */
+    WINDOW_IF_GIVEN,
 } WindowRule;
 
-/* The defaults are those of the family's class in Transformers. A 0 is worked out from the other sizes. */
+/* The defaults are those of the family's class in Transformers. A 0 is Llama's, or is worked out from other sizes. */
 typedef struct {
     ModelConfig defaults;
     int32_t trained_tokens;
@@ -68,6 +69,30 @@ static const Family FAMILIES[] = {
      .eos_token = -1,
      .reads_attention_bias = true,
      .window = WINDOW_ON_REQUEST},
+    {.defaults = {.architecture = "MixtralForCausalLM",
+                  .model_type = "mixtral",
+                  .vocabulary_size = 32000,
+                  .mlp_width = 14336,
+                  .kv_heads = 8,
+                  .norm_epsilon = 1e-5f,
+                  .rope.theta = 1e6,
+                  .experts.style = EXPERTS_MIXTRAL},
+     .trained_tokens = 131072,
+     .eos_token = 2,
+     .window = WINDOW_IF_GIVEN},
+    {.defaults = {.architecture = "Qwen3MoeForCausalLM",
+                  .model_type = "qwen3_moe",
+                  .vocabulary_size = 151936,
+                  .layer_count = 24,
+                  .hidden_width = 2048,
+                  .mlp_width = 6144,
+                  .kv_heads = 4,
+                  .has_head_norms = true,
+                  .experts.style = EXPERTS_QWEN3},
+     .trained_tokens = 32768,
+     .eos_token = -1,
+     .reads_attention_bias = true,
+     .window = WINDOW_ON_SWITCH},
 };
 
 static const Family *find_family(const Json *model, Error *error)
@@ -113,9 +138,9 @@ static bool refuse_unsupported(const Json *model, Error *error)
 
 static bool read_shapes(ModelConfig *config, const Json *model, Error *error)
 {
-    config->hidden_width = 4096;
-    config->layer_count = 32;
-    config->query_heads = 32;
+    config->hidden_width = config->hidden_width ? config->hidden_width : 4096;
+    config->layer_count = config->layer_count ? config->layer_count : 32;
+    config->query_heads = config->query_heads ? config->query_heads : 32;
     if (json_has(model, "num_key_value_heads"))
         config->kv_heads = 0;
     if (!json_field_int32(model, "vocab_size", 1, VOCABULARY_MAX, &config->vocabulary_size, error) ||
@@ -146,7 +171,7 @@ static bool read_shapes(ModelConfig *config, const Json *model, Error *error)
 
 static bool read_layer_options(ModelConfig *config, const Family *family, const Json *model, Error *error)
 {
-    double epsilon = 1e-6;
+    double epsilon = config->norm_epsilon > 0 ? config->norm_epsilon : 1e-6;
     if (!json_field_real(model, "rms_norm_eps", &epsilon, error) ||
         !json_field_bool(model, "tie_word_embeddings", &config->ties_embeddings, error) ||
         (family->reads_attention_bias && !json_field_bool(model, "attention_bias", &config->has_output_bias, error)) ||
@@ -198,7 +223,10 @@ static bool read_whether_layers_slide(const ModelConfig *config, const Json *mod
 static bool read_window(const ModelConfig *config, const Family *family, const Json *model, int32_t *window_tokens,
                         Error *error)
 {
-    bool slides = family->window == WINDOW_ALWAYS;
+    bool slides =
+        family->window == WINDOW_ALWAYS || (family->window == WINDOW_IF_GIVEN && json_has(model, "sliding_window"));
+    if (family->window == WINDOW_ON_SWITCH && !json_field_bool(model, "use_sliding_window", &slides, error))
+        return false;
     if (family->window == WINDOW_ON_REQUEST && !read_whether_layers_slide(config, model, &slides, error))
         return false;
     *window_tokens = slides && !json_has(model, "sliding_window") ? DEFAULT_WINDOW_TOKENS : INT32_MAX;
@@ -285,8 +313,10 @@ static bool read_model(ModelConfig *config, const Json *model, const Options *op
     if (!family)
         return false;
     *config = family->defaults;
+    config->expert_parts = MAX(options->ep_size, 1);
     return refuse_unsupported(model, error) && read_shapes(config, model, error) &&
            read_layer_options(config, family, model, error) && read_dtype(config, model, options->dtype, error) &&
+           expert_config_read(&config->experts, model, config->layer_count, config->mlp_width, error) &&
            read_context(config, family, model, options->context_length, error) &&
            (json_has(model, "eos_token_id") ? read_eos_tokens(config, model, error)
                                             : add_eos_token(config, family->eos_token, error));

@@ -8,6 +8,7 @@
 
 #include "common/dtype.h"
 #include "common/error.h"
+#include "common/expert_config.h"
 #include "common/options.h"
 #include "common/rope_config.h"
 
@@ -46,11 +47,13 @@ typedef struct {
     bool has_head_norms;
     bool ties_embeddings;
     RopeConfig rope;
+    ExpertConfig experts;
+    int32_t expert_parts; /* --ep */
 
     int32_t eos_tokens[EOS_TOKENS_MAX]; /* from both files, each once, all inside the vocabulary */
     int32_t eos_token_count;
     SamplingDefaults sampling;
 } ModelConfig;
 
-/* Reads json_model_override_args, context_length and dtype from `options`. It logs nothing. */
+/* Reads json_model_override_args, context_length, dtype and ep_size from `options`. It logs nothing. */
 bool model_config_load(ModelConfig *config, const char *folder, const Options *options, Error *error);

@@ -77,6 +77,7 @@ typedef struct {
     /* Parallelism */
     int32_t tp_size;
     int32_t dp_size;
+    int32_t ep_size;
     const char *load_balance_method; /* auto (cached prefix, then load), round_robin, total_requests, total_tokens */
     int32_t base_gpu_id;
     int32_t gpu_id_step;

@@ -134,7 +134,7 @@ static bool read_reach(RopeConfig *rope, const Json *model, const Json *scaling,
 
 bool rope_config_read(RopeConfig *rope, const Json *model, int32_t head_width, int32_t trained_tokens, Error *error)
 {
-    *rope = (RopeConfig){.theta = 10000,
+    *rope = (RopeConfig){.theta = rope->theta > 0 ? rope->theta : 10000,
                          .factor = 1,
                          .amplitude = 1,
                          .original_tokens = trained_tokens,

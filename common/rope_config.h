@@ -40,7 +40,8 @@ typedef struct {
     float long_factors[HEAD_WIDTH_MAX / 2];
 } RopeConfig;
 
-/* `model` is the whole of config.json, and `trained_tokens` its max_position_embeddings. */
+/* `model` is the whole of config.json, and `trained_tokens` its max_position_embeddings. `rope->theta` holds the
+ * family's default, or 0 for the usual one. */
 bool rope_config_read(RopeConfig *rope, const Json *model, int32_t head_width, int32_t trained_tokens, Error *error);
 
 /* Fills head_width / 2 frequencies, in radians a position. The dynamic and longrope kinds depend on the length of the

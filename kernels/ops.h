@@ -8,15 +8,18 @@
 
 #include <stdbool.h>
 
+#include "common/expert_config.h"
+#include "common/expert_tiles.h"
 #include "kernels/tensor.h"
 
 enum {
     NORM_PARTS = 256,
 };
 
-/* An RMS norm whose result only linear ops read. A backend may leave the division to them: the producer then writes
- * x * weight to `values` and partial sums of x^2 to `squares`, and the consumer scales its outputs. That saves a
- * kernel between two matrix products. What the two tensors hold is between a backend's producers and consumers. */
+/* An RMS norm whose result only linear ops and experts read. A backend may leave the division to them: the producer
+ * then writes x * weight to `values` and partial sums of x^2 to `squares`, and the consumer scales its outputs. That
+ * saves a kernel between two matrix products. What the two tensors hold is between a backend's producers and consumers.
+ */
 typedef struct {
     const Tensor *values;  /* [rows][width] */
     const Tensor *squares; /* f32 [rows][NORM_PARTS] */
@@ -65,6 +68,24 @@ typedef struct {
     const Tensor *out;
     ResidualUpdate update;
 } LinearOp;
+
+/* A mixture of experts, each of which is down(silu(gate(in)) * up(in)). y is `addend`, plus the shared experts, plus
+ * the weighted sum of those chosen experts that this rank holds. Both widths are multiples of 8. */
+typedef struct {
+    Routing routing;
+    Normed in;
+    const Tensor *logits;          /* f32 [rows][at least routing.experts] */
+    const Tensor *correction_bias; /* f32 [1][routing.experts] */
+    int32_t first_expert;          /* of those held */
+    int32_t held_experts;
+    int32_t shared_experts; /* their weights follow those of the held ones */
+    const Tensor *gate_up;  /* for each expert, its gate rows and then its up rows */
+    const Tensor *down;     /* for each expert, [hidden width][inner width] */
+    const Tensor *addend;
+    const Tensor *out; /* takes y; with NULL, y is the addend of `update` */
+    ResidualUpdate update;
+    ExpertTiles tiles; /* for tuning and tests; all zero leaves them to the backend */
+} ExpertsOp;
 
 /* Causal grouped-query attention, for this rank's heads. */
 typedef struct {
@@ -116,6 +137,7 @@ typedef enum {
     OP_EMBED,
     OP_ADD_NORM,
     OP_LINEAR,
+    OP_EXPERTS,
     OP_ATTENTION,
     OP_SELECT_ROWS,
     OP_SAMPLE,
@@ -133,6 +155,7 @@ typedef struct {
         EmbedOp embed;
         AddNormOp add_norm;
         LinearOp linear;
+        ExpertsOp experts;
         AttentionOp attention;
         SelectRowsOp select_rows;
         SampleOp sample;

@@ -111,6 +111,13 @@ static void use_activations(Program *program, const Op *op)
         use(program, op->linear.out);
         use_update(program, &op->linear.update);
         break;
+    case OP_EXPERTS:
+        use_normed(program, &op->experts.in);
+        use(program, op->experts.logits);
+        use(program, op->experts.addend);
+        use(program, op->experts.out);
+        use_update(program, &op->experts.update);
+        break;
     case OP_ATTENTION:
         use(program, op->attention.qkv);
         use(program, op->attention.rope_angles);

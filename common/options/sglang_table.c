@@ -176,7 +176,6 @@ static const Flag dp_attention_flags[] = {
 };
 
 static const Flag expert_flags[] = {
-    UNLESS("ep-size expert-parallel-size ep", "1"),
     UNLESS("moe-a2a-backend", "none"),
     UNLESS("ep-num-redundant-experts", "0"),
     SWITCH("enable-eplb"),
@@ -233,7 +232,7 @@ const FlagGroup sglang_flag_groups[] = {
     {"LoRA adapters", FLAG_REFUSED, lora_flags},
     {"prefill and decode disaggregation", FLAG_REFUSED, disaggregation_flags},
     {"DP attention", FLAG_REFUSED, dp_attention_flags},
-    {"expert parallelism", FLAG_REFUSED, expert_flags},
+    {"all-to-all dispatch or balancing of experts", FLAG_REFUSED, expert_flags},
     {"pipeline parallelism", FLAG_REFUSED, pipeline_flags},
     {"TLS", FLAG_REFUSED, tls_flags},
     {"gRPC or KV events", FLAG_REFUSED, protocol_flags},

@@ -128,6 +128,8 @@ static const Flag parallelism_flags[] = {
      .help = "Ranks in one replica, counted over all nodes."},
     {INTEGER(dp_size, "dp-size data-parallel-size dp", 1, 1024), .initial = "1", .shared = true,
      .help = "Replicas behind the one port."},
+    {INTEGER(ep_size, "ep-size expert-parallel-size ep", 1, RANKS_MAX), .initial = "1", .shared = true,
+     .help = "Spread whole experts over this many runs of ranks. It must divide --tp."},
     {STRING(load_balance_method, "load-balance-method"), .initial = "auto",
      .choices = "auto round_robin total_requests total_tokens", .hints = "follow_bootstrap_room",
      .help = "How a request's replica is chosen. auto weighs cached prefixes, then load."},

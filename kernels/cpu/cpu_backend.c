@@ -70,6 +70,8 @@ static size_t workspace_bytes(const CpuBackend *cpu, const Op *op)
     switch (op->kind) {
     case OP_LINEAR:
         return cpu_linear_workspace_bytes(&op->linear);
+    case OP_EXPERTS:
+        return cpu_experts_workspace_bytes(&op->experts);
     case OP_ATTENTION:
         return cpu_attention_workspace_bytes(&cpu->context);
     case OP_SAMPLE:
@@ -137,6 +139,9 @@ static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Er
         break;
     case OP_LINEAR:
         cpu_linear(context, &op->linear, rows);
+        break;
+    case OP_EXPERTS:
+        cpu_experts(context, &op->experts, rows);
         break;
     case OP_ATTENTION:
         cpu_attention(context, &op->attention, launch->batch);

@@ -48,6 +48,8 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
     case OP_LINEAR:
         raise_to(needs.scratch_bytes, linear_scratch_bytes(op.linear));
         return linear_supports(executor.context, op.linear, error);
+    case OP_EXPERTS:
+        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend cannot run a mixture of experts.");
     case OP_SAMPLE:
         raise_to(needs.sample_bytes, sample_workspace_bytes(executor.context, op.sample));
         return op.sample.vocabulary_size <= VOCABULARY_SIZE_MAX ||
@@ -119,6 +121,7 @@ static bool run_op(Executor &executor, const Op &op, const Launch &step, Error *
             return run_all_gather(executor.collectives, context, op.all_gather, rows, executor.scratch, error);
         return copy_words(context, op.all_gather.out->data, op.all_gather.in->data,
                           rows * tensor_row_bytes(op.all_gather.in), error);
+    case OP_EXPERTS:
     case OP_KIND_COUNT:
         break;
     }

@@ -33,16 +33,21 @@ static bool is_split(const Builder *b)
     return b->placement.rank_count > 1;
 }
 
-static Share share_all(int32_t width)
+Share share_all(int32_t width)
 {
     return (Share){width, {0, width}, width};
 }
 
+Share share_part(int32_t width, int32_t part, int32_t parts)
+{
+    int32_t padded = ROUND_UP(DIVIDE_UP(width, parts), WIDTH_MULTIPLE);
+    int32_t first = part * padded;
+    return (Share){width, {first, MAX(MIN(padded, width - first), 0)}, padded};
+}
+
 Share share_width(const Builder *b, int32_t width)
 {
-    int32_t padded = ROUND_UP(DIVIDE_UP(width, b->placement.rank_count), WIDTH_MULTIPLE);
-    int32_t first = b->placement.rank * padded;
-    return (Share){width, {first, MAX(MIN(padded, width - first), 0)}, padded};
+    return share_part(width, b->placement.rank, b->placement.rank_count);
 }
 
 Share share_heads(const Builder *b, int32_t heads, int32_t head_width)
@@ -52,11 +57,16 @@ Share share_heads(const Builder *b, int32_t heads, int32_t head_width)
     return (Share){heads * head_width, {first * head_width, width}, width};
 }
 
-static const Tensor *add_weight(Builder *b, int32_t rows, int32_t columns)
+const Tensor *declare_tensor(Builder *b, DType dtype, int32_t rows, int32_t columns)
 {
-    Tensor *tensor = program_tensor(b->model->program, b->dtype, rows, columns);
+    Tensor *tensor = program_tensor(b->model->program, dtype, rows, columns);
     array_push(&b->model->manifest.weights, (Weight){.tensor = tensor});
     return tensor;
+}
+
+static const Tensor *add_weight(Builder *b, int32_t rows, int32_t columns)
+{
+    return declare_tensor(b, b->dtype, rows, columns);
 }
 
 static WeightSlice *add_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target,
@@ -77,6 +87,18 @@ static WeightSlice *add_slice(Builder *b, const char *name, Share rows, Share co
 static void add_vector_slice(Builder *b, const char *name, Share values, const Tensor *target, int32_t offset)
 {
     add_slice(b, name, values, share_all(1), target, offset)->is_vector = true;
+}
+
+void declare_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target, int32_t target_row)
+{
+    add_slice(b, scoped(b, name, ".weight"), rows, columns, target, target_row);
+}
+
+const Tensor *declare_wide_vector(Builder *b, const char *name, int32_t width)
+{
+    const Tensor *vector = declare_tensor(b, DTYPE_F32, 1, width);
+    add_vector_slice(b, scoped(b, name, ""), share_all(width), vector, 0);
+    return vector;
 }
 
 Norm declare_norm(Builder *b, const char *name, int32_t width, float epsilon)
@@ -203,6 +225,11 @@ const Tensor *project(Builder *b, Normed in, Linear linear)
     return multiply(b, in, linear, LINEAR_STORE, activation(b, linear.weight->rows));
 }
 
+const Tensor *project_wide(Builder *b, Normed in, Linear linear)
+{
+    return multiply(b, in, linear, LINEAR_STORE, wide_activation(b, linear.weight->rows));
+}
+
 const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up)
 {
     return multiply(b, in, gate_and_up, LINEAR_SWIGLU, activation(b, gate_and_up.weight->rows / 2));
@@ -217,6 +244,19 @@ void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, 
     else
         add(b, (Op){OP_LINEAR, partial.label,
                     .linear = {plain, partial.weight, partial.bias, LINEAR_RESIDUAL, .update = update}});
+}
+
+void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm)
+{
+    const char *label = scoped(b, "experts", "");
+    ResidualUpdate update = advance(b, stream, next_norm);
+    if (is_split(b))
+        experts.out = activation(b, stream->residual->columns);
+    else
+        experts.update = update;
+    add(b, (Op){OP_EXPERTS, label, .experts = experts});
+    if (experts.out)
+        sum_and_add(b, label, (AddNormOp){experts.out, .update = update});
 }
 
 const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,

@@ -8,7 +8,7 @@ typedef struct {
     Model *model;
     ModelPlacement placement;
     DType dtype;
-    char scope[64]; /* goes before the names of weights and ops */
+    char scope[96]; /* goes before the names of weights and ops */
 } Builder;
 
 /* This rank's share of one dimension of a weight. */
@@ -49,10 +49,18 @@ typedef struct {
 void builder_enter(Builder *b, const char *format, ...) PRINTF_LIKE(2);
 void builder_leave(Builder *b);
 
-/* Even shares, padded to the multiple that linear ops need. */
+Share share_all(int32_t width);
+/* Even shares, padded to the multiple that linear ops need: one of `parts`, or this rank's. */
+Share share_part(int32_t width, int32_t part, int32_t parts);
 Share share_width(const Builder *b, int32_t width);
 /* Whole heads. With fewer heads than ranks, neighbouring ranks hold the same one. */
 Share share_heads(const Builder *b, int32_t heads, int32_t head_width);
+
+/* A weight of zeros, and a rectangle of NAME.weight that goes into it. */
+const Tensor *declare_tensor(Builder *b, DType dtype, int32_t rows, int32_t columns);
+void declare_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target, int32_t target_row);
+/* The stored vector NAME, as f32. */
+const Tensor *declare_wide_vector(Builder *b, const char *name, int32_t width);
 
 Norm declare_norm(Builder *b, const char *name, int32_t width, float epsilon);
 /* Column-parallel: several projections of one input, stacked. */
@@ -66,9 +74,12 @@ Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_nam
 const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude);
 Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm);
 const Tensor *project(Builder *b, Normed in, Linear linear);
+const Tensor *project_wide(Builder *b, Normed in, Linear linear); /* to f32 */
 const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up);
 /* Adds the sum over all ranks to the stream. A `next_norm` with no weight ends the forward pass. */
 void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm next_norm);
+/* The same for a mixture of experts, whose outputs it fills in. */
+void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm);
 /* The norms have no weights in a model without them. */
 const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,
                      const Tensor *angles);

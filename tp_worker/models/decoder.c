@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "tp_worker/models/feed_forward.h"
+
 static AttentionSpec attention_spec(const Builder *b, const ModelConfig *config)
 {
     return (AttentionSpec){.query_heads = share_heads(b, config->query_heads, 1).padded,
@@ -51,18 +53,6 @@ static void self_attention(Builder *b, const ModelConfig *config, Stream *stream
     project_into(b, stream, mixed, output, layer_norm(b, config, "post_attention_layernorm"));
 }
 
-static void gated_mlp(Builder *b, const ModelConfig *config, Stream *stream, int32_t layer)
-{
-    Share width = share_width(b, config->mlp_width);
-    Projection parts[] = {{"mlp.gate_proj", width}, {"mlp.up_proj", width}};
-    Linear gate_up =
-        declare_stacked(b, "mlp.gate_up_proj", parts, COUNT_OF(parts), config->hidden_width, config->has_mlp_bias);
-    Linear down = declare_partial(b, "mlp.down_proj", config->hidden_width, width, config->has_mlp_bias);
-
-    const Tensor *inner = project_swiglu(b, stream->normed, gate_up);
-    project_into(b, stream, inner, down, input_norm(b, config, layer + 1));
-}
-
 void decoder_record(Builder *b, const ModelConfig *config)
 {
     float frequencies[HEAD_WIDTH_MAX / 2];
@@ -75,7 +65,7 @@ void decoder_record(Builder *b, const ModelConfig *config)
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
         enter_layer(b, layer);
         self_attention(b, config, &stream, angles);
-        gated_mlp(b, config, &stream, layer);
+        feed_forward(b, config, layer, &stream, input_norm(b, config, layer + 1));
     }
     builder_leave(b);
 

@@ -10,10 +10,24 @@ static bool can_split(const ModelConfig *config, int32_t rank_count)
            (config->kv_heads % rank_count == 0 || rank_count % config->kv_heads == 0);
 }
 
+static bool check_expert_parts(const ModelConfig *config, int32_t rank_count, Error *error)
+{
+    int32_t parts = config->expert_parts, experts = config->experts.routing.experts;
+    if (parts <= 1)
+        return true;
+    if (experts == 0)
+        return error_set(error, ERROR_BAD_REQUEST, "--ep %d spreads experts over ranks, and %s has none.", parts,
+                         config->architecture);
+    if (rank_count % parts != 0 || experts % parts != 0)
+        return error_set(error, ERROR_BAD_REQUEST, "--ep %d must divide both --tp (%d) and the model's %d experts.",
+                         parts, rank_count, experts);
+    return true;
+}
+
 bool model_check_split(const ModelConfig *config, int32_t rank_count, Error *error)
 {
     if (can_split(config, rank_count))
-        return true;
+        return check_expert_parts(config, rank_count, error);
     TextBuffer sizes = {0};
     for (int32_t count = 1; count <= RANKS_MAX; count++)
         if (can_split(config, count))

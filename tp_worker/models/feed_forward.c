@@ -1,0 +1,95 @@
+#include "tp_worker/models/feed_forward.h"
+
+typedef struct {
+    const char *block;
+    const char *gate;
+    const char *up;
+    const char *down;
+} Names;
+
+static const Names USUAL_NAMES = {"mlp", "gate_proj", "up_proj", "down_proj"};
+static const Names MIXTRAL_NAMES = {"block_sparse_moe", "w1", "w3", "w2"};
+
+typedef struct {
+    Linear gate_up;
+    Linear down;
+} Mlp;
+
+/* From the block's scope. */
+static Mlp declare_mlp(Builder *b, const ModelConfig *config, int32_t whole_width)
+{
+    Share width = share_width(b, whole_width);
+    Projection parts[] = {{USUAL_NAMES.gate, width}, {USUAL_NAMES.up, width}};
+    Linear gate_up =
+        declare_stacked(b, "gate_up_proj", parts, COUNT_OF(parts), config->hidden_width, config->has_mlp_bias);
+    return (Mlp){gate_up, declare_partial(b, USUAL_NAMES.down, config->hidden_width, width, config->has_mlp_bias)};
+}
+
+/* From the expert's scope. An empty share names the tensors, so that they are checked, and loads nothing. */
+static void declare_expert(Builder *b, const Names *names, const ExpertsOp *op, int32_t place, Share width)
+{
+    Share hidden = share_all(op->gate_up->columns);
+    declare_slice(b, names->gate, width, hidden, op->gate_up, 2 * place * width.padded);
+    declare_slice(b, names->up, width, hidden, op->gate_up, (2 * place + 1) * width.padded);
+    declare_slice(b, names->down, hidden, width, op->down, place * hidden.whole);
+}
+
+/* The ranks form --ep runs. A run holds its part of the experts, and its ranks split the width of each. */
+static void declare_experts(Builder *b, const ModelConfig *config, const Names *names, int32_t layer, ExpertsOp *op)
+{
+    const ExpertConfig *experts = &config->experts;
+    int32_t run_ranks = b->placement.rank_count / config->expert_parts;
+    Share width = share_part(experts->width, b->placement.rank % run_ranks, run_ranks);
+    op->held_experts = experts->routing.experts / config->expert_parts;
+    op->first_expert = b->placement.rank / run_ranks * op->held_experts;
+    int32_t places = op->held_experts + op->shared_experts;
+    op->gate_up = declare_tensor(b, b->dtype, places * 2 * width.padded, config->hidden_width);
+    op->down = declare_tensor(b, b->dtype, places * config->hidden_width, width.padded);
+
+    for (int32_t expert = 0; expert < experts->routing.experts; expert++) {
+        builder_enter(b, "model.layers.%d.%s.experts.%d.", layer, names->block, expert);
+        int32_t place = expert - op->first_expert;
+        bool is_held = place >= 0 && place < op->held_experts;
+        declare_expert(b, names, op, is_held ? place : 0, is_held ? width : (Share){width.whole, {0, 0}, width.padded});
+    }
+    /* The shared experts are stored as one wide MLP. */
+    builder_enter(b, "model.layers.%d.%s.shared_experts.", layer, names->block);
+    for (int32_t i = 0; i < op->shared_experts; i++) {
+        Span span = {i * width.whole + width.span.first, width.span.count};
+        declare_expert(b, names, op, op->held_experts + i,
+                       (Share){op->shared_experts * width.whole, span, width.padded});
+    }
+}
+
+static void mixture(Builder *b, const ModelConfig *config, int32_t layer, Stream *stream, Norm next_norm)
+{
+    const ExpertConfig *experts = &config->experts;
+    const Names *names = experts->style == EXPERTS_MIXTRAL ? &MIXTRAL_NAMES : &USUAL_NAMES;
+    /* Shared experts ride along with the routed ones, unless --ep would have every run repeat them. */
+    bool is_shared_apart = experts->shared_count > 0 && config->expert_parts > 1;
+    ExpertsOp op = {.routing = experts->routing, .shared_experts = is_shared_apart ? 0 : experts->shared_count};
+    declare_experts(b, config, names, layer, &op);
+
+    op.in = stream->normed;
+    if (is_shared_apart) {
+        Mlp shared = declare_mlp(b, config, experts->shared_count * experts->width);
+        op.addend = project(b, (Normed){.values = project_swiglu(b, op.in, shared.gate_up)}, shared.down);
+    }
+    builder_enter(b, "model.layers.%d.%s.", layer, names->block);
+    Projection router = {"gate", share_part(experts->routing.experts, 0, 1)};
+    op.logits = project_wide(b, op.in, declare_stacked(b, "gate", &router, 1, config->hidden_width, false));
+    if (experts->has_correction_bias)
+        op.correction_bias = declare_wide_vector(b, "gate.e_score_correction_bias", experts->routing.experts);
+    mix_into(b, stream, op, next_norm);
+}
+
+void feed_forward(Builder *b, const ModelConfig *config, int32_t layer, Stream *stream, Norm next_norm)
+{
+    if (config->experts.is_in_layer[layer]) {
+        mixture(b, config, layer, stream, next_norm);
+        return;
+    }
+    builder_enter(b, "model.layers.%d.mlp.", layer);
+    Mlp mlp = declare_mlp(b, config, config->mlp_width);
+    project_into(b, stream, project_swiglu(b, stream->normed, mlp.gate_up), mlp.down, next_norm);
+}
