@@ -46,7 +46,7 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
     case OP_SELECT_ROWS:
         return admit_norm(op.select_rows.residual, error);
     case OP_LINEAR:
-        raise_to(needs.scratch_bytes, linear_scratch_bytes(op.linear));
+        raise_to(needs.scratch_bytes, linear_scratch_bytes(executor.context, op.linear));
         return linear_supports(executor.context, op.linear, error);
     case OP_EXPERTS:
         return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend cannot run a mixture of experts.");

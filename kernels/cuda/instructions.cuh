@@ -130,6 +130,15 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    /* At this barrier's place in block `rank` of the cluster. */
+    __device__ void arrive_at(int rank)
+    {
+        asm volatile("{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;"
+                     "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(shared_address(this)),
+                     "r"(rank)
+                     : "memory");
+    }
+
     __device__ void arrive_expecting(uint32_t bytes)
     {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -148,6 +157,17 @@ struct Barrier {
         while (!done);
     }
 };
+
+/* Ends a kernel whose blocks reach into each other's shared memory, which must last until all are done. */
+__device__ inline void outlast_cluster()
+{
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ inline void add_in_place(float2 *global, float x, float y)
+{
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(global), "f"(x), "f"(y) : "memory");
+}
 
 /* A place in a ring of stages that a producer fills and consumers drain. `lap` is the phase of a stage's barriers. */
 template <typename Stage>
@@ -209,6 +229,17 @@ __device__ inline void copy_tile(void *shared, const CUtensorMap &map, int row, 
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
                  "l"(&map), "r"(column), "r"(row), "r"(shared_address(&arrival)), "l"(policy)
+                 : "memory");
+}
+
+/* To the same place, and the same barrier, in each of the cluster's `blocks`. */
+__device__ inline void copy_tile_to_cluster(void *shared, const CUtensorMap &map, int row, int column, Barrier &arrival,
+                                            int blocks, uint64_t policy)
+{
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(shared_address(shared)),
+                 "l"(&map), "r"(column), "r"(row), "r"(shared_address(&arrival)), "h"(uint16_t((1 << blocks) - 1)),
+                 "l"(policy)
                  : "memory");
 }
 

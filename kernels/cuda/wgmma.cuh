@@ -101,3 +101,16 @@ WGMMA_DEFINE(64, 32, 33, 34, 35, 36, 37, 38)
 WGMMA_DEFINE(128, 64, 65, 66, 67, 68, 69, 70)
 WGMMA_DEFINE(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
+
+/* Starts sum[64 x N] += a[64 x TILE_COLUMNS] * b[N x TILE_COLUMNS]^T over two tiles, as one committed group. */
+template <typename T, int COUNT>
+__device__ inline void multiply_tiles(float (&sum)[COUNT], const void *a, const void *b, bool add = true)
+{
+    constexpr int STEP_COLUMNS = 16, STEP_PIECES = STEP_COLUMNS * sizeof(T) / 16;
+    const uint64_t a_operand = wgmma_operand(a), b_operand = wgmma_operand(b);
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < TILE_COLUMNS / STEP_COLUMNS; step++)
+        wgmma<T>(sum, a_operand + step * STEP_PIECES, b_operand + step * STEP_PIECES, add || step > 0);
+    wgmma_commit();
+}

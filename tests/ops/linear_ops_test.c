@@ -303,6 +303,7 @@ static void test_deterministic_rows_keep_their_bits(void **state)
         {DTYPE_BF16, 4104, 128, LINEAR_RESIDUAL, NORMED_OUT | BIAS, 257},
         {DTYPE_BF16, 576, 256, LINEAR_SWIGLU, NORMED_IN, 600},
         {DTYPE_F16, 1024, 200, LINEAR_STORE, F32_OUT, 257},
+        {DTYPE_BF16, 136, 1000, LINEAR_STORE, BIAS, 600},
     };
     const Device *device = *state;
     int failures = 0;

@@ -163,14 +163,19 @@ static __global__ void swiglu_kernel(Product p, const T *gate_up)
     store_floats(static_cast<T *>(p.out) + piece.row * width + piece.column, gate);
 }
 
+bool finish_input(const Context &context, DType dtype, const Product &p, Error *error)
+{
+    return with_narrow_type(dtype, [&](auto type) {
+        return launch(context, scale_input_kernel<decltype(type)>, {dim3(p.rows), THREADS}, error, p);
+    });
+}
+
 bool run_library_product(Library *library, const Context &context, DType dtype, const Product &p, void *scratch,
                          Error *error)
 {
-    CHECK(!p.norm_weight);
+    CHECK(!p.norm_weight && p.in_parts == 0);
     return with_type(dtype, [&](auto type) {
         using T = decltype(type);
-        if (p.in_parts > 0 && !launch(context, scale_input_kernel<T>, {dim3(p.rows), THREADS}, error, p))
-            return false;
         if (p.epilogue == LINEAR_SWIGLU)
             return multiply(*library, context, dtype, p, scratch, error) &&
                    launch(context, swiglu_kernel<T>, piece_grid(p.rows, p.outputs / 2), error, p,

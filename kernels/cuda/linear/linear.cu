@@ -10,6 +10,7 @@ constexpr int TILE_OUTPUTS_MIN = 64;
 enum class Kernel {
     STREAM,
     TILE,
+    WIDE,
     LIBRARY,
 };
 
@@ -39,9 +40,9 @@ bool linear_supports(const Context &context, const LinearOp &op, Error *error)
                      "sums depend on the batch.");
 }
 
-size_t linear_scratch_bytes(const LinearOp &op)
+size_t linear_scratch_bytes(const Context &context, const LinearOp &op)
 {
-    return op.epilogue == LINEAR_SWIGLU ? 2 * tensor_bytes(op.out) : 0;
+    return op.epilogue == LINEAR_SWIGLU && !has_fused_kernels(context, op) ? 2 * tensor_bytes(op.out) : 0;
 }
 
 Linear *linear_create(void *workspace, void *scratch, Error *error)
@@ -64,20 +65,24 @@ void linear_note_finished_norm(Linear *linear, const Normed &normed)
 
 static Kernel choose_kernel(const Context &context, const LinearOp &op, int rows)
 {
-    if (context.deterministic)
-        return Kernel::TILE;
-    /* The wider the model, the longer its products stay bound by their weights. */
-    const int tile_rows_max = MIN(op.weight->rows, op.weight->columns) >= 4096 ? 128 : 64;
-    if (!has_fused_kernels(context, op) || rows > knob("K_TILE", tile_rows_max))
+    if (!has_fused_kernels(context, op))
         return Kernel::LIBRARY;
-    return rows <= knob("K_STREAM", STREAM_ROWS_MAX) ? Kernel::STREAM : Kernel::TILE;
+    if (rows <= STREAM_ROWS_MAX && !context.deterministic)
+        return Kernel::STREAM;
+    /* The wider the model, the longer its products stay bound by their weights. */
+    const bool is_large = MIN(op.weight->rows, op.weight->columns) >= 4096;
+    if (rows <= (is_large ? 128 : 64))
+        return Kernel::TILE;
+    /* cuBLASLt has more tile shapes, but needs a second kernel for SwiGLU, and its sums depend on the batch. */
+    const bool wide_wins = op.epilogue == LINEAR_SWIGLU || (op.epilogue == LINEAR_STORE && is_large && rows >= 4096);
+    return wide_wins || context.deterministic ? Kernel::WIDE : Kernel::LIBRARY;
 }
 
 /* Values that have not been divided yet can pass the range of float16, so only bfloat16 leaves a norm unfinished. */
-static bool can_fuse_norm(const LinearOp &op, Kernel kernel)
+static bool can_fuse_norm(const Context &context, const LinearOp &op, Kernel kernel)
 {
-    return kernel != Kernel::LIBRARY && op.weight->dtype == DTYPE_BF16 && op.update.out.squares &&
-           op.weight->rows <= NORM_PARTS * TILE_OUTPUTS_MIN;
+    return (kernel == Kernel::STREAM || kernel == Kernel::TILE) && !context.deterministic &&
+           op.weight->dtype == DTYPE_BF16 && op.update.out.squares && op.weight->rows <= NORM_PARTS * TILE_OUTPUTS_MIN;
 }
 
 static Product describe(Linear &linear, const LinearOp &op, int rows)
@@ -93,7 +98,6 @@ static Product describe(Linear &linear, const LinearOp &op, int rows)
     product.inputs = op.weight->columns;
     product.outputs = op.weight->rows;
     product.epilogue = op.epilogue;
-    product.early = knob("K_EARLY", rows <= 32);
     if (op.epilogue != LINEAR_RESIDUAL) {
         product.stores_f32 = op.out->dtype == DTYPE_F32;
         product.out = op.out->data;
@@ -120,13 +124,18 @@ static bool run_with_separate_norm(Linear *linear, const Context &context, const
 bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
 {
     const Kernel kernel = choose_kernel(context, op, rows);
-    if (op.epilogue == LINEAR_RESIDUAL && op.update.norm_weight && !can_fuse_norm(op, kernel))
+    if (op.epilogue == LINEAR_RESIDUAL && op.update.norm_weight && !can_fuse_norm(context, op, kernel))
         return run_with_separate_norm(linear, context, op, rows, error);
 
-    const Product product = describe(*linear, op, rows);
-    if (kernel == Kernel::LIBRARY) {
+    Product product = describe(*linear, op, rows);
+    if (kernel == Kernel::WIDE || kernel == Kernel::LIBRARY) {
+        if (product.in_parts > 0 && !finish_input(context, op.weight->dtype, product, error))
+            return false;
+        product.in_parts = 0;
         linear_note_finished_norm(linear, op.in);
-        return run_library_product(linear->library, context, op.weight->dtype, product, linear->scratch, error);
+        return kernel == Kernel::WIDE
+                   ? run_wide_product(context, op.weight->dtype, product, error)
+                   : run_library_product(linear->library, context, op.weight->dtype, product, linear->scratch, error);
     }
     int parts;
     auto run_fused = kernel == Kernel::STREAM ? run_stream_product : run_tile_product;

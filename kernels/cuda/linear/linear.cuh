@@ -2,9 +2,10 @@
  *
  *   up to 8 rows      stream.cu    bound by reading the weights, and by the fixed cost of a kernel
  *   up to 64 or 128   tile.cu      still bound by the weights, but the activations must be shared more widely
- *   more              library.cu   bound by arithmetic: cuBLASLt, then a kernel for the epilogue
+ *   more              wide.cu      bound by arithmetic; or cuBLASLt (library.cu), where that is as fast
  *
- * The first two need Hopper. They fuse the epilogue, and leave an RMS norm's division to the next product. */
+ * Ours need Hopper; other cards, and float32, use cuBLASLt throughout. The first two leave an RMS norm's division to
+ * the next product. Deterministic mode keeps to tile.cu and wide.cu, which then add in the same order. */
 #pragma once
 
 #include "kernels/cuda/context.cuh"
@@ -14,7 +15,7 @@ struct Linear;
 constexpr size_t LINEAR_WORKSPACE_BYTES = 32 << 20;
 
 bool linear_supports(const Context &context, const LinearOp &op, Error *error);
-size_t linear_scratch_bytes(const LinearOp &op);
+size_t linear_scratch_bytes(const Context &context, const LinearOp &op);
 
 /* Both buffers are borrowed. `scratch` is large enough for every op that will run. */
 Linear *linear_create(void *workspace, void *scratch, Error *error);

@@ -1,6 +1,6 @@
 /* One matrix product as the fused kernels see it, and the epilogue that they share.
  *
- * Both kernels cut the weight into tiles of rows, and each tile into a low and a high half. The thread that finishes
+ * Each kernel cuts the weight into tiles of rows, and each tile into a low and a high half. The thread that finishes
  * an output of the low half also finishes the matching one of the high half. For SwiGLU the halves come from the gate
  * and the up rows, so that thread holds both factors. */
 #pragma once
@@ -24,19 +24,26 @@ struct Product {
     float *residual;
     const void *norm_weight;
     float *out_squares;
-    int early;
 };
-
-inline int knob(const char *name, int fallback)
-{
-    const char *value = getenv(name);
-    return value ? atoi(value) : fallback;
-}
 
 /* Each returns through `out_parts` how many partial sums it leaves in a row of out_squares. */
 constexpr int STREAM_ROWS_MAX = 8;
 bool run_stream_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
+
+/* Takes only a finished input, and LINEAR_RESIDUAL only without a norm. */
+bool run_wide_product(const Context &context, DType dtype, const Product &product, Error *error);
+
+struct ProductMaps {
+    CUtensorMap weights; /* in half tiles */
+    CUtensorMap in;
+};
+
+inline bool describe_product(ProductMaps *maps, const Product &p, int tile_rows, int batch_rows, Error *error)
+{
+    return describe_tiles(&maps->weights, p.weight, p.outputs, p.inputs, tile_rows / 2, error) &&
+           describe_tiles(&maps->in, p.in, p.rows, p.inputs, batch_rows, error);
+}
 
 /* Two kernels fit on an SM when each keeps to this, so one can fetch its weights while the other still computes. */
 constexpr size_t HALF_SM_SHARED_BYTES = 112 << 10;

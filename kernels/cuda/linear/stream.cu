@@ -1,10 +1,13 @@
 /* A product with up to 8 rows, where nothing matters but reading the weights once, without a pause.
  *
  * A block takes whole tiles of 16 weight rows, so nothing is summed between blocks. One thread copies them through a
- * ring in shared memory, and starts before the previous kernel has ended; a small model's whole matrix is in place by
- * the time its input exists. Eight warps split each stage along the inputs. The weights are mma's A operand and the
+ * ring in shared memory, and starts before the previous kernel has ended; most of a small model's matrix is in place
+ * by the time its input exists. Eight warps split each stage along the inputs. The weights are mma's A operand and the
  * batch its 8 columns, so 8 rows cost little more than one. */
 #include "kernels/cuda/linear/product.cuh"
+
+namespace
+{
 
 constexpr int TILE_ROWS = 16;
 constexpr int COMPUTE_WARPS = 8;
@@ -17,7 +20,11 @@ constexpr int PIECE_INPUTS = 8;
 constexpr int PIECE_STRIDE = 4;
 constexpr int STAGE_PIECES = COMPUTE_WARPS * 2 * PIECE_STRIDE;
 constexpr int STAGE_INPUTS = STAGE_PIECES * PIECE_INPUTS;
-constexpr int STAGES_MAX = 6;
+constexpr int STAGES_MAX = 4;
+
+/* A large matrix goes to many short-lived blocks, so that the card evens out the load. With one long block for each
+ * SM, some SMs get two, and the kernel waits for those. */
+constexpr int BLOCK_STAGES_MAX = 8;
 
 enum {
     TILE_BARRIER = 1,
@@ -41,8 +48,8 @@ static_assert(sizeof(Shared) + STAGES_MAX * sizeof(Stage) <= HALF_SM_SHARED_BYTE
 #if COMPILING_FOR_HOPPER
 
 /* One thread. A copy takes about 50 ns to issue, however small it is, so each is a whole half of a stage. */
-static __device__ void fetch_weights(const Product &p, const CUtensorMap &weights, int tile_count, Shared &shared,
-                                     Ring<Stage> ring)
+__device__ void fetch_weights(const Product &p, const CUtensorMap &weights, int tile_count, Shared &shared,
+                              Ring<Stage> ring)
 {
     for (int tile = blockIdx.x; tile < tile_count; tile += gridDim.x) {
         for (int word = 0; word < p.inputs / 2; word += STAGE_INPUTS / 2, ring.advance()) {
@@ -56,7 +63,7 @@ static __device__ void fetch_weights(const Product &p, const CUtensorMap &weight
     }
 }
 
-static __device__ uint4 select(bool first, uint4 a, uint4 b)
+__device__ uint4 select(bool first, uint4 a, uint4 b)
 {
     return {first ? a.x : b.x, first ? a.y : b.y, first ? a.z : b.z, first ? a.w : b.w};
 }
@@ -104,7 +111,7 @@ struct Share {
 };
 
 template <typename T>
-static __device__ void multiply(const Product &p, int tile_count, Shared &shared, Ring<Stage> ring)
+__device__ void multiply(const Product &p, int tile_count, Shared &shared, Ring<Stage> ring)
 {
     constexpr int WINDOW_STAGES = 4, WINDOW_INPUTS = WINDOW_STAGES * STAGE_INPUTS;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -168,7 +175,7 @@ static __device__ void multiply(const Product &p, int tile_count, Shared &shared
 #endif
 
 template <typename T>
-static __global__ void __launch_bounds__(THREADS, 2)
+__global__ void __launch_bounds__(THREADS, 2)
     stream_kernel(const __grid_constant__ Product p, const __grid_constant__ CUtensorMap weights, int tile_count,
                   int stage_count)
 {
@@ -194,14 +201,16 @@ static __global__ void __launch_bounds__(THREADS, 2)
 #endif
 }
 
+} // namespace
+
 bool run_stream_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error)
 {
     CHECK(product.rows <= STREAM_ROWS_MAX);
-    /* Equal shares on fewer SMs end sooner than unequal ones on all, since the limit is the memory's. */
-    const int tiles = DIVIDE_UP(product.outputs, TILE_ROWS);
-    const int block_tiles = DIVIDE_UP(tiles, MIN(context.sm_count, int(NORM_PARTS)));
+    const int tiles = DIVIDE_UP(product.outputs, TILE_ROWS), tile_stages = DIVIDE_UP(product.inputs, STAGE_INPUTS);
+    const int fewest_tiles = product.norm_weight ? DIVIDE_UP(tiles, int(NORM_PARTS)) : 1;
+    const int block_tiles = MAX(fewest_tiles, MIN(DIVIDE_UP(tiles, context.sm_count), BLOCK_STAGES_MAX / tile_stages));
     const int blocks = *out_parts = DIVIDE_UP(tiles, block_tiles);
-    const int stages = MIN(knob("K_STAGES", STAGES_MAX), block_tiles * DIVIDE_UP(product.inputs, STAGE_INPUTS));
+    const int stages = MIN(STAGES_MAX, block_tiles * tile_stages);
     const Grid grid = {dim3(blocks), THREADS, sizeof(Shared) + stages * sizeof(Stage)};
 
     CUtensorMap weights;

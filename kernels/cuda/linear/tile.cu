@@ -1,18 +1,19 @@
 /* A product with some tens of rows, on wgmma, with the weights on its 64-row side and the batch as its columns.
  *
  * A block takes one tile of weight rows and one of the batch. Where that would leave SMs idle, a cluster of blocks
- * splits the inputs, and they add up each other's partial sums straight from shared memory. The split depends on the
- * weight's shape alone, so a row's bits do not depend on the batch. */
+ * splits the inputs, and they add up each other's partial sums straight from shared memory. */
 #include <cooperative_groups.h>
 
 #include "kernels/cuda/linear/product.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
+namespace
+{
+
 constexpr int STAGES_MAX = 12;
 constexpr int SPLIT_MAX = 4; /* clusters of 8 take longer to start than they save */
 constexpr int TILE_ROWS = 64;
 constexpr int THREADS = WARPGROUP + 2 * WARP; /* then a warp that copies, and one that works out the norm's scales */
-constexpr int STEP_INPUTS = 16;               /* of one wgmma */
 
 template <int BATCH>
 struct Tiling {
@@ -30,11 +31,6 @@ struct Tiling {
         Barrier drained[STAGES_MAX];
         float scales[BATCH];
     };
-};
-
-struct TileMaps {
-    CUtensorMap weights; /* in half tiles */
-    CUtensorMap in;
 };
 
 #if COMPILING_FOR_HOPPER
@@ -61,7 +57,7 @@ struct Block {
     int own_rows = BATCH / split;
     int first_own_row = rank * own_rows;
 
-    __device__ void fetch(const TileMaps &maps) const
+    __device__ void fetch(const ProductMaps &maps) const
     {
         auto fetch_weights = [&](int stage, int index) {
             shared.filled[index].arrive_expecting(sizeof(Stage));
@@ -70,7 +66,7 @@ struct Block {
                           half_start<TILE_ROWS>(p, tile, half), (first_stage + stage) * TILE_COLUMNS,
                           shared.filled[index], gridDim.y == 1 ? EVICT_FIRST : EVICT_NORMAL);
         };
-        if (stage_count <= ring.size || p.early)
+        if (stage_count <= ring.size || BATCH <= 32)
             let_next_start();
         prefetch_tile_map(maps.in);
         for (int stage = 0; stage < min(ring.size, stage_count); stage++)
@@ -96,12 +92,7 @@ struct Block {
         Ring<Stage> at = ring;
         for (int stage = 0, previous = 0; stage < stage_count; stage++, at.advance()) {
             shared.filled[at.index].wait(at.lap);
-            uint64_t weights = wgmma_operand(at.stage().weights), in = wgmma_operand(at.stage().in);
-            wgmma_begin();
-#pragma unroll
-            for (int step = 0; step < TILE_COLUMNS / STEP_INPUTS; step++)
-                wgmma<T>(sums, weights + 2 * step, in + 2 * step);
-            wgmma_commit();
+            multiply_tiles<T>(sums, at.stage().weights, at.stage().in);
             wgmma_wait<1>();
             if (stage > 0 && lane == 0)
                 shared.drained[previous].arrive();
@@ -160,7 +151,7 @@ struct Block {
             cooperative_groups::cluster_group::sync();
     }
 
-    __device__ void run(const TileMaps &maps) const
+    __device__ void run(const ProductMaps &maps) const
     {
         if (threadIdx.x < WARPGROUP) {
             wait_for_previous();
@@ -175,17 +166,16 @@ struct Block {
                 find_scales<4>(p, first_row + first_own_row, own_rows, shared.scales);
             sync_all();
         }
-        /* A block's shared memory must outlast its peers' reads. */
         if (split > 1)
-            asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+            outlast_cluster();
     }
 };
 
 #endif
 
 template <typename T, int BATCH>
-static __global__ void __launch_bounds__(THREADS, 2)
-    tile_kernel(const __grid_constant__ Product p, const __grid_constant__ TileMaps maps, int ring_size, int split)
+__global__ void __launch_bounds__(THREADS, 2)
+    tile_kernel(const __grid_constant__ Product p, const __grid_constant__ ProductMaps maps, int ring_size, int split)
 {
 #if COMPILING_FOR_HOPPER
     using Layout = Tiling<BATCH>;
@@ -201,35 +191,35 @@ static __global__ void __launch_bounds__(THREADS, 2)
 #endif
 }
 
-static int choose_split(const Context &context, int tiles, int stages)
+int choose_split(const Context &context, int tiles, int stages)
 {
     int split = 1;
-    while (split < SPLIT_MAX && 2 * split * tiles <= knob("K_BLOCKS", context.sm_count) && 4 * split <= stages)
+    while (!context.deterministic && split < SPLIT_MAX && 2 * split * tiles <= context.sm_count && 4 * split <= stages)
         split *= 2;
     return split;
 }
 
 template <typename T, int BATCH>
-static bool launch_tiles(const Context &context, const Product &product, int *out_parts, Error *error)
+bool launch_tiles(const Context &context, const Product &product, int *out_parts, Error *error)
 {
     using Layout = Tiling<BATCH>;
     constexpr size_t STAGE_BYTES = sizeof(typename Layout::Stage), FIXED_BYTES = sizeof(typename Layout::Shared);
 
-    TileMaps maps;
-    if (!describe_tiles(&maps.weights, product.weight, product.outputs, product.inputs, TILE_ROWS / 2, error) ||
-        !describe_tiles(&maps.in, product.in, product.rows, product.inputs, BATCH, error))
+    ProductMaps maps;
+    if (!describe_product(&maps, product, TILE_ROWS, BATCH, error))
         return false;
     const int tiles = *out_parts = DIVIDE_UP(product.outputs, TILE_ROWS);
     const int stages = DIVIDE_UP(product.inputs, TILE_COLUMNS), split = choose_split(context, tiles, stages);
-    /* With a large batch, half an SM holds too few weights to keep the memory busy. */
-    const bool takes_sm = BATCH >= knob("K_FULL", 128) && product.rows <= BATCH && tiles * split <= context.sm_count &&
-                          split <= 2 && stages >= 64;
+    /* Long blocks that each have an SM to themselves do better with all of its shared memory than with overlap. */
+    const bool takes_sm = product.rows <= BATCH && tiles * split <= context.sm_count && split <= 2 && stages >= 64;
     const int fitting = ((takes_sm ? context.shared_bytes_max : HALF_SM_SHARED_BYTES) - FIXED_BYTES) / STAGE_BYTES;
     const int ring_size = MIN(MIN(STAGES_MAX, fitting), DIVIDE_UP(stages, split));
     const Grid grid = {dim3(tiles * split, DIVIDE_UP(product.rows, BATCH)), THREADS,
                        FIXED_BYTES + MAX(ring_size * STAGE_BYTES, sizeof(typename Layout::Sums)), unsigned(split)};
     return launch(context, tile_kernel<T, BATCH>, grid, error, product, maps, ring_size, split);
 }
+
+} // namespace
 
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error)
 {

@@ -1,0 +1,260 @@
+/* A product with hundreds or thousands of rows, bound by arithmetic.
+ *
+ * Blocks stay resident and work in pairs. A pair takes 256 rows of the batch and one tile of weights; each block
+ * fetches one half of that tile and sends it to both. In a block, two warpgroups of 64 rows multiply while one thread
+ * keeps the ring full, also through their epilogue. The inputs are never split, so a row has the bits that tile.cu
+ * gives it without a split. */
+#include <cooperative_groups.h>
+
+#include "kernels/cuda/linear/product.cuh"
+#include "kernels/cuda/wgmma.cuh"
+
+namespace
+{
+
+constexpr int PAIR = 2;
+constexpr int BLOCK_ROWS = 128;
+constexpr int PAIR_ROWS = PAIR * BLOCK_ROWS;
+constexpr int COMPUTE_THREADS = 2 * WARPGROUP;
+constexpr int THREADS = COMPUTE_THREADS + WARP;
+
+template <int TILE_ROWS>
+struct Shared {
+    struct Stage {
+        char in[BLOCK_ROWS][TILE_ROW_BYTES];
+        char weights[TILE_ROWS][TILE_ROW_BYTES];
+    };
+    static constexpr int STAGES = (192 << 10) / sizeof(Stage);
+
+    Stage stages[STAGES];
+    Barrier filled[STAGES];
+    Barrier drained[STAGES]; /* counts the warps of both blocks, since a copy lands in both */
+};
+
+struct Work {
+    int batch_tiles;
+    int weight_tiles;
+};
+
+#if COMPILING_FOR_HOPPER
+
+/* The pairs at work at one time cover this many tiles of the batch, so that both operands are shared through L2. */
+constexpr int BAND_TILES = 8;
+
+template <typename T, int TILE_ROWS>
+struct Block {
+    using Stage = typename Shared<TILE_ROWS>::Stage;
+    static constexpr int STAGES = Shared<TILE_ROWS>::STAGES;
+    static constexpr int HALF_SUMS = TILE_ROWS / 4; /* a thread's, in each half of the tile */
+    using Sums = float[2 * HALF_SUMS];
+
+    const Product &p;
+    Work work;
+    Shared<TILE_ROWS> &shared;
+
+    int rank = blockIdx.x % PAIR;
+    int stage_count = DIVIDE_UP(p.inputs, TILE_COLUMNS);
+
+    /* Calls `body` with the first row of the batch and the weight tile, for each of this block's tiles. */
+    template <typename Body>
+    __device__ void for_each_tile(Body body) const
+    {
+        for (int index = blockIdx.x / PAIR; index < work.batch_tiles * work.weight_tiles; index += gridDim.x / PAIR) {
+            const int band_start = index / (BAND_TILES * work.weight_tiles) * BAND_TILES;
+            const int band_tiles = min(BAND_TILES, work.batch_tiles - band_start);
+            const int in_band = index - band_start * work.weight_tiles;
+            body((band_start + in_band % band_tiles) * PAIR_ROWS + rank * BLOCK_ROWS, in_band / band_tiles);
+        }
+    }
+
+    __device__ void fetch(const ProductMaps &maps) const
+    {
+        const uint64_t weight_policy = work.batch_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL;
+        auto fetch_weights = [&](int tile, int stage, int index) {
+            shared.filled[index].arrive_expecting(sizeof(Stage));
+            copy_tile_to_cluster(shared.stages[index].weights[rank * TILE_ROWS / 2], maps.weights,
+                                 half_start<TILE_ROWS>(p, tile, rank), stage * TILE_COLUMNS, shared.filled[index], PAIR,
+                                 weight_policy);
+        };
+        Ring<Stage> ring = {shared.stages, STAGES};
+        for_each_tile([&](int first_row, int tile) {
+            int fetched_early = 0;
+            if (ring.lap == 0 && ring.index == 0) {
+                prefetch_tile_map(maps.in);
+                for (; fetched_early < min(STAGES, stage_count); fetched_early++)
+                    fetch_weights(tile, fetched_early, fetched_early);
+                wait_for_previous();
+            }
+            for (int stage = 0; stage < stage_count; stage++, ring.advance()) {
+                if (ring.lap > 0)
+                    shared.drained[ring.index].wait(ring.lap - 1);
+                if (stage >= fetched_early)
+                    fetch_weights(tile, stage, ring.index);
+                copy_tile(ring.stage().in, maps.in, first_row, stage * TILE_COLUMNS, shared.filled[ring.index],
+                          EVICT_NORMAL);
+            }
+        });
+        let_next_start();
+    }
+
+    __device__ void release(int index) const
+    {
+        if (threadIdx.x % WARP < PAIR)
+            shared.drained[index].arrive_at(threadIdx.x % WARP);
+    }
+
+    __device__ void multiply(Sums &sums, Ring<Stage> &ring) const
+    {
+        int previous = 0;
+        for (int stage = 0; stage < stage_count; stage++, ring.advance()) {
+            shared.filled[ring.index].wait(ring.lap);
+            multiply_tiles<T>(sums, ring.stage().in[threadIdx.x / WARPGROUP * 64], ring.stage().weights, stage > 0);
+            wgmma_wait<1>();
+            if (stage > 0)
+                release(previous);
+            previous = ring.index;
+        }
+        wgmma_wait<0>();
+        wgmma_pin(sums);
+        release(previous);
+    }
+
+    /* The four lanes that share a row trade pairs of values until each has 8 neighbouring ones to store. */
+    template <int COUNT>
+    static __device__ void store_narrow(const Sums &sums, T *out, int row, int rows, int first_column, int columns)
+    {
+        const int lane = threadIdx.x % 4;
+#pragma unroll
+        for (int group = 0; group < COUNT / 8; group++) {
+            const int lower = group % 2, first = group / 2 * 16 + 2 * lower;
+            uint32_t pairs[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                pairs[i] = pack_pair<T>(sums[first + 4 * i], sums[first + 4 * i + 1]);
+#pragma unroll
+            for (int step = 0; step < 4; step++) {
+                const int distance = step / 2 + 1, low = distance == 1 ? step * 2 : step % 2, high = low + distance;
+                const bool is_high = lane & distance;
+                const uint32_t traded = __shfl_xor_sync(ALL_LANES, is_high ? pairs[low] : pairs[high], distance);
+                pairs[low] = is_high ? traded : pairs[low];
+                pairs[high] = is_high ? pairs[high] : traded;
+            }
+            const int column = first_column + group / 2 * 32 + lane * 8;
+            if (row + 8 * lower < rows && column < columns)
+                *reinterpret_cast<uint4 *>(out + size_t(row + 8 * lower) * columns + column) = {pairs[0], pairs[1],
+                                                                                                pairs[2], pairs[3]};
+        }
+    }
+
+    __device__ void store_f32(const Sums &sums, int row, int first_column) const
+    {
+#pragma unroll
+        for (int i = 0; i < 2 * HALF_SUMS; i += 2) {
+            const int own_row = row + i / 2 % 2 * 8, column = first_column + i / 4 * 8 + threadIdx.x % 4 * 2;
+            if (own_row >= p.rows || column >= p.outputs)
+                continue;
+            auto *out = reinterpret_cast<float2 *>(static_cast<float *>(p.out) + size_t(own_row) * p.outputs + column);
+            /* Nothing else adds to it; an atomic saves the wait for the old value. */
+            if (p.epilogue == LINEAR_RESIDUAL)
+                add_in_place(out, sums[i], sums[i + 1]);
+            else
+                *out = {sums[i], sums[i + 1]};
+        }
+    }
+
+    __device__ void finish(Sums &sums, int first_row, int tile) const
+    {
+        const int row = first_row + threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4;
+        if (p.bias) {
+#pragma unroll
+            for (int i = 0; i < 2 * HALF_SUMS; i++) {
+                int column =
+                    half_start<TILE_ROWS>(p, tile, i / HALF_SUMS) + i % HALF_SUMS / 4 * 8 + threadIdx.x % 4 * 2;
+                sums[i] += float(static_cast<const T *>(p.bias)[min(column + i % 2, p.outputs - 1)]);
+            }
+        }
+        if (p.epilogue == LINEAR_SWIGLU) {
+#pragma unroll
+            for (int i = 0; i < HALF_SUMS; i++)
+                sums[i] = swiglu(sums[i], sums[HALF_SUMS + i]);
+            store_narrow<HALF_SUMS>(sums, static_cast<T *>(p.out), row, p.rows, tile * TILE_ROWS / 2, p.outputs / 2);
+        } else if (p.stores_f32) {
+            store_f32(sums, row, tile * TILE_ROWS);
+        } else {
+            store_narrow<2 * HALF_SUMS>(sums, static_cast<T *>(p.out), row, p.rows, tile * TILE_ROWS, p.outputs);
+        }
+    }
+
+    __device__ void compute() const
+    {
+        Ring<Stage> ring = {shared.stages, STAGES};
+        wait_for_previous();
+        for_each_tile([&](int first_row, int tile) {
+            Sums sums;
+            multiply(sums, ring);
+            finish(sums, first_row, tile);
+        });
+    }
+};
+
+#endif
+
+template <typename T, int TILE_ROWS>
+__global__ void __launch_bounds__(THREADS, 1)
+    wide_kernel([[maybe_unused]] const __grid_constant__ Product p,
+                [[maybe_unused]] const __grid_constant__ ProductMaps maps, [[maybe_unused]] Work work)
+{
+#if COMPILING_FOR_HOPPER
+    extern __shared__ __align__(1024) char memory[];
+    auto &shared = *reinterpret_cast<Shared<TILE_ROWS> *>(memory);
+    if (threadIdx.x < shared.STAGES) {
+        shared.filled[threadIdx.x].start(1);
+        shared.drained[threadIdx.x].start(PAIR * COMPUTE_THREADS / WARP);
+        fence_async_proxy();
+    }
+    cooperative_groups::cluster_group::sync();
+
+    const Block<T, TILE_ROWS> block = {p, work, shared};
+    if (threadIdx.x < COMPUTE_THREADS)
+        block.compute();
+    else if (threadIdx.x == COMPUTE_THREADS)
+        block.fetch(maps);
+    __syncwarp();
+    outlast_cluster();
+#endif
+}
+
+Work divide(const Product &product, int tile_rows)
+{
+    return {DIVIDE_UP(product.rows, PAIR_ROWS), DIVIDE_UP(product.outputs, tile_rows)};
+}
+
+int count_rounds(const Context &context, const Product &product, int tile_rows)
+{
+    const Work work = divide(product, tile_rows);
+    return DIVIDE_UP(work.batch_tiles * work.weight_tiles, context.sm_count / PAIR);
+}
+
+template <typename T, int TILE_ROWS>
+bool launch_wide(const Context &context, const Product &product, Error *error)
+{
+    const Work work = divide(product, TILE_ROWS);
+    const int pairs = MIN(work.batch_tiles * work.weight_tiles, context.sm_count / PAIR);
+    ProductMaps maps;
+    return describe_product(&maps, product, TILE_ROWS, BLOCK_ROWS, error) &&
+           launch(context, wide_kernel<T, TILE_ROWS>, {dim3(PAIR * pairs), THREADS, sizeof(Shared<TILE_ROWS>), PAIR},
+                  error, product, maps, work);
+}
+
+} // namespace
+
+bool run_wide_product(const Context &context, DType dtype, const Product &product, Error *error)
+{
+    CHECK(!product.norm_weight && product.in_parts == 0);
+    /* A tile of half the size takes about 60% of the time, and can fill the last round better. */
+    const bool is_small = 6 * count_rounds(context, product, 128) < 10 * count_rounds(context, product, 256);
+    return with_narrow_type(dtype, [&](auto type) {
+        using T = decltype(type);
+        return (is_small ? launch_wide<T, 128> : launch_wide<T, 256>)(context, product, error);
+    });
+}
