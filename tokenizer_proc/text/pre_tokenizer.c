@@ -227,6 +227,7 @@ static char *make_room(TextBuffer *room, size_t bytes)
 {
     if (room->length < bytes)
         text_buffer_extend(room, bytes - room->length);
+    CHECK(room->bytes);
     return room->bytes;
 }
 
