@@ -2,7 +2,7 @@
 # runs this file again as a script.
 
 # What even the smallest Ubuntu image has, for apt and coreutils. The host keeps these up to date.
-set(host_libraries c m dl rt pthread resolv util "stdc\\+\\+" gcc_s crypto ssl gnutls nettle hogweed z zstd)
+set(host_libraries c m dl rt pthread resolv util "stdc\\+\\+" gcc_s crypto ssl gnutls nettle hogweed gmp idn2 z zstd)
 
 function(bundle_run)
     execute_process(COMMAND ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
