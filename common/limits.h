@@ -8,5 +8,6 @@ enum {
     STOP_TOKENS_MAX = 256,     /* for one request, the model's own included */
     STEPS_IN_FLIGHT_MAX = 2,
     LAYERS_MAX = 1024,
-    RANKS_MAX = 256, /* in one instance */
+    RANKS_MAX = 256,                /* in one instance */
+    OVERLAP_COLLECTIVE_BLOCKS = 16, /* the SMs that two-batch overlap leaves to NCCL */
 };

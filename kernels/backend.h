@@ -6,9 +6,7 @@
 
 #include "common/error.h"
 #include "common/peers.h"
-#include "kernels/batch.h"
-#include "kernels/ops.h"
-#include "kernels/sampling.h"
+#include "kernels/launch.h"
 
 typedef struct {
     DType dtype; /* of weights and KV */
@@ -18,6 +16,8 @@ typedef struct {
     const char *attention_backend; /* NULL picks the fastest that supports the model */
     bool deterministic;            /* a row's bits must not depend on the rest of the batch */
     Peers *peers;                  /* borrowed; NULL for a lone rank */
+    int32_t shard_count;           /* consecutive ranks form a shard; 0 or 1 without DP attention */
+    bool splits_steps;             /* launches may have a second half */
     double join_timeout_seconds;
 } BackendConfig;
 
@@ -29,12 +29,6 @@ typedef struct {
     const char *attention_backend; /* set by `prepare` */
     size_t workspace_bytes;        /* taken by `prepare` */
 } DeviceInfo;
-
-typedef struct {
-    const Batch *batch;
-    Shape shape;             /* shape.rows is the row count of every op, so in the head it is logits->row_count */
-    const LogitPass *logits; /* NULL outside the head */
-} Launch;
 
 typedef enum {
     FENCE_PENDING,

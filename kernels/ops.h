@@ -14,6 +14,7 @@
 
 enum {
     NORM_PARTS = 256,
+    HALF_COUNT = 2, /* of a step under two-batch overlap */
 };
 
 /* An RMS norm whose result only linear ops and experts read. A backend may leave the division to them: the producer
@@ -130,6 +131,13 @@ typedef struct {
     const Tensor *out;
 } AllGatherOp;
 
+/* Under DP attention, moves between one shard's rows and the rows of all shards, which lie in shard order without
+ * gaps. */
+typedef struct {
+    const Tensor *own;
+    const Tensor *all;
+} ExchangeOp;
+
 typedef enum {
     OP_BEGIN_STEP, /* see batch.h; it also advances slot_length and records kv_tokens */
     OP_ROPE_ANGLES,
@@ -141,8 +149,10 @@ typedef enum {
     OP_ATTENTION,
     OP_SELECT_ROWS,
     OP_SAMPLE,
-    OP_ALL_REDUCE, /* sums an activation over the ranks, in place */
+    OP_ALL_REDUCE, /* sums an activation over the shard's ranks, in place */
     OP_ALL_GATHER,
+    OP_GATHER_ROWS,  /* all = every shard's `own`, on which the ranks of a shard agree */
+    OP_SCATTER_ROWS, /* own = the shard's rows of the sum of `all` over all ranks; it may overwrite `all` */
     OP_KIND_COUNT,
 } OpKind;
 
@@ -161,10 +171,22 @@ typedef struct {
         SampleOp sample;
         const Tensor *all_reduce;
         AllGatherOp all_gather;
+        ExchangeOp exchange;
     };
+    bool spans_shards; /* it works on the rows of all shards, and so knows nothing of the Batch */
+
+    /* In a step that is split in two. Ops of one half run in order, and so do the ops that are not aside. */
+    uint8_t half;
+    bool is_aside; /* it may run beside the other half's ops, so it uses no working memory of the backend's */
 } Op;
 
 typedef struct {
     const Op *items;
     size_t count;
 } OpList;
+
+static inline bool op_is_collective(const Op *op)
+{
+    return op->kind == OP_ALL_REDUCE || op->kind == OP_ALL_GATHER || op->kind == OP_GATHER_ROWS ||
+           op->kind == OP_SCATTER_ROWS;
+}

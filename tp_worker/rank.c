@@ -18,7 +18,8 @@ static bool is_given(const char *flag)
 
 bool rank_read_config(ModelConfig *config, const Options *options, const char *model_folder, Error *error)
 {
-    if (!model_config_load(config, model_folder, options, error) || !model_check_split(config, options->tp_size, error))
+    if (!model_config_load(config, model_folder, options, error) ||
+        !model_check_split(config, options->tp_size, 1, error))
         return false;
     if (is_given(options->kv_cache_dtype) && config->dtype != DTYPE_BF16)
         return error_set(error, ERROR_UNSUPPORTED,

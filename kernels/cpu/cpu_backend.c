@@ -6,6 +6,7 @@
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
+#include "kernels/cpu/collectives.h"
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/host_memory.h"
 
@@ -14,6 +15,7 @@ typedef struct {
     CpuContext context;
     HostMemory memory;
     Peers *peers;
+    int32_t shard_count;
     int64_t fence_ns[FENCE_COUNT];
 } CpuBackend;
 
@@ -76,10 +78,8 @@ static size_t workspace_bytes(const CpuBackend *cpu, const Op *op)
         return cpu_attention_workspace_bytes(&cpu->context);
     case OP_SAMPLE:
         return cpu_sample_workspace_bytes(&cpu->context, &op->sample);
-    case OP_ALL_GATHER:
-        return tensor_bytes(op->all_gather.out);
     default:
-        return 0;
+        return op_is_collective(op) ? cpu_collective_workspace_bytes(op, cpu->shard_count) : 0;
     }
 }
 
@@ -99,31 +99,12 @@ static bool prepare(Backend *backend, OpList forward, OpList head, const BatchLi
     return cpu->context.workspace != NULL;
 }
 
-static bool all_reduce(const CpuBackend *cpu, const Tensor *tensor, int32_t rows, Error *error)
-{
-    return !cpu->peers || cpu->peers->all_reduce(cpu->peers, tensor->data, (size_t)rows * tensor->columns, error);
-}
-
-static bool all_gather(const CpuBackend *cpu, const AllGatherOp *op, int32_t rows, Error *error)
-{
-    size_t row_bytes = tensor_row_bytes(op->in);
-    if (!cpu->peers) {
-        memcpy(op->out->data, op->in->data, rows * row_bytes);
-        return true;
-    }
-    if (!cpu->peers->all_gather(cpu->peers, op->in->data, rows * row_bytes, cpu->context.workspace, error))
-        return false;
-    const char *part = cpu->context.workspace;
-    for (size_t rank = 0; rank < (size_t)cpu->peers->count; rank++)
-        for (int32_t row = 0; row < rows; row++, part += row_bytes)
-            memcpy(float_row(op->out, row) + rank * op->in->columns, part, row_bytes);
-    return true;
-}
-
 static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Error *error)
 {
     const CpuContext *context = &cpu->context;
     int32_t rows = launch->shape.rows;
+    if (rows == 0 && op->kind != OP_BEGIN_STEP && !op_is_collective(op))
+        return true;
     switch (op->kind) {
     case OP_BEGIN_STEP:
         cpu_begin_step(launch->batch, rows);
@@ -153,9 +134,10 @@ static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Er
         cpu_sample(context, &op->sample, launch);
         break;
     case OP_ALL_REDUCE:
-        return all_reduce(cpu, op->all_reduce, rows, error);
     case OP_ALL_GATHER:
-        return all_gather(cpu, &op->all_gather, rows, error);
+    case OP_GATHER_ROWS:
+    case OP_SCATTER_ROWS:
+        return cpu_collective(cpu->peers, op, launch, context->workspace, error);
     case OP_PLAN_ATTENTION: /* threads take tasks as they come free */
     case OP_KIND_COUNT:
         break;
@@ -165,9 +147,11 @@ static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Er
 
 static bool run(Backend *backend, OpList ops, const Launch *launch, Error *error)
 {
-    for (size_t i = 0; i < ops.count; i++)
-        if (!run_op(cpu_of(backend), &ops.items[i], launch, error))
+    for (const Op *op = ops.items; op < ops.items + ops.count; op++) {
+        Launch own = launch_of_op(launch, op);
+        if (!run_op(cpu_of(backend), op, &own, error))
             return false;
+    }
     return true;
 }
 
@@ -232,6 +216,7 @@ Backend *cpu_backend_create_at(CpuLevel level, const BackendConfig *config, Erro
     int32_t threads = config->thread_count > 0 ? config->thread_count : omp_get_num_procs();
     cpu->context = (CpuContext){.routines = routines, .thread_count = threads};
     cpu->peers = config->peers;
+    cpu->shard_count = config->shard_count;
     snprintf(cpu->base.info.name, sizeof cpu->base.info.name, "CPU (%s, %d thread%s)", routines->name, threads,
              threads == 1 ? "" : "s");
     return &cpu->base;

@@ -6,8 +6,8 @@
 
 struct Collectives;
 
-/* Returns once all ranks have joined and every kind of collective has run, or fails after `timeout_seconds`. */
-Collectives *collectives_join(const Context &context, Peers *peers, double timeout_seconds, Error *error);
+/* Returns once all ranks have joined and every kind of collective has run, or fails after the timeout. */
+Collectives *collectives_join(const Context &context, const BackendConfig &config, Error *error);
 /* Abandons whatever is in flight, so it does not wait for a dead peer. */
 void collectives_leave(Collectives *collectives);
 
@@ -19,6 +19,10 @@ bool collectives_check(Collectives *collectives, Error *error);
 bool collectives_allocate(Collectives *collectives, size_t bytes, void **memory, Error *error);
 
 bool run_all_reduce(Collectives *collectives, const Context &context, const Tensor &tensor, int rows, Error *error);
+bool run_gather_rows(Collectives *collectives, const Context &context, const ExchangeOp &op, ShardRows shards,
+                     Error *error);
+bool run_scatter_rows(Collectives *collectives, const Context &context, const ExchangeOp &op, ShardRows shards,
+                      Error *error);
 /* `scratch` is as large as op.out. */
 bool run_all_gather(Collectives *collectives, const Context &context, const AllGatherOp &op, int rows, void *scratch,
                     Error *error);

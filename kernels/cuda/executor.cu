@@ -72,25 +72,28 @@ bool executor_prepare(Executor &executor, const BackendConfig &config, OpList fo
                 return false;
 
     const Context &context = executor.context;
-    if (config.peers &&
-        !(executor.collectives = collectives_join(context, config.peers, config.join_timeout_seconds, error)))
+    if (config.peers && !(executor.collectives = collectives_join(context, config, error)))
+        return false;
+    if (config.splits_steps && !overlap_create(executor.overlap, error))
         return false;
 
-    size_t bytes = needs.attention_bytes + needs.sample_bytes + needs.scratch_bytes + LINEAR_WORKSPACE_BYTES;
+    const size_t attention_bytes = needs.attention_bytes * (config.splits_steps ? 1 + HALF_COUNT : 1);
+    size_t bytes = attention_bytes + needs.sample_bytes + needs.scratch_bytes + LINEAR_WORKSPACE_BYTES;
     if (!cuda_check(cudaMalloc(&executor.workspace, bytes), "allocate the kernels' working memory", error) ||
         !cuda_check(cudaMemsetAsync(executor.workspace, 0, bytes, context.stream), "clear memory", error))
         return false;
     executor.workspace_bytes = bytes;
-    executor.attention_workspace = executor.workspace;
-    executor.sample_workspace = executor.workspace + needs.attention_bytes;
-    executor.scratch = executor.workspace + needs.attention_bytes + needs.sample_bytes;
+    executor.attention_workspaces = executor.workspace;
+    executor.attention_bytes = needs.attention_bytes;
+    executor.sample_workspace = executor.workspace + attention_bytes;
+    executor.scratch = executor.workspace + attention_bytes + needs.sample_bytes;
     executor.linear = linear_create(executor.workspace + bytes - LINEAR_WORKSPACE_BYTES, executor.scratch, error);
     return executor.linear != nullptr;
 }
 
-static bool run_op(Executor &executor, const Op &op, const Launch &step, Error *error)
+static bool run_op(Executor &executor, const Context &context, const Op &op, const Launch &step,
+                   void *attention_workspace, Error *error)
 {
-    const Context &context = executor.context;
     const int rows = step.shape.rows;
     if (rows == 0 && op.kind != OP_BEGIN_STEP)
         return true;
@@ -100,7 +103,7 @@ static bool run_op(Executor &executor, const Op &op, const Launch &step, Error *
     case OP_ROPE_ANGLES:
         return run_rope_angles(context, op.rope_angles, step, error);
     case OP_PLAN_ATTENTION:
-        return executor.attention->plan(context, op.plan_attention, step, executor.attention_workspace, error);
+        return executor.attention->plan(context, op.plan_attention, step, attention_workspace, error);
     case OP_EMBED:
         return run_embed(context, op.embed, step, error);
     case OP_ADD_NORM:
@@ -109,7 +112,7 @@ static bool run_op(Executor &executor, const Op &op, const Launch &step, Error *
     case OP_LINEAR:
         return run_linear(executor.linear, context, op.linear, rows, error);
     case OP_ATTENTION:
-        return executor.attention->run(context, op.attention, step, executor.attention_workspace, error);
+        return executor.attention->run(context, op.attention, step, attention_workspace, error);
     case OP_SELECT_ROWS:
         return run_select_rows(context, op.select_rows, step, error);
     case OP_SAMPLE:
@@ -121,6 +124,10 @@ static bool run_op(Executor &executor, const Op &op, const Launch &step, Error *
             return run_all_gather(executor.collectives, context, op.all_gather, rows, executor.scratch, error);
         return copy_words(context, op.all_gather.out->data, op.all_gather.in->data,
                           rows * tensor_row_bytes(op.all_gather.in), error);
+    case OP_GATHER_ROWS:
+        return run_gather_rows(executor.collectives, context, op.exchange, step.shards, error);
+    case OP_SCATTER_ROWS:
+        return run_scatter_rows(executor.collectives, context, op.exchange, step.shards, error);
     case OP_EXPERTS:
     case OP_KIND_COUNT:
         break;
@@ -130,9 +137,15 @@ static bool run_op(Executor &executor, const Op &op, const Launch &step, Error *
 
 bool executor_run(Executor &executor, OpList ops, const Launch &step, Error *error)
 {
-    for (size_t i = 0; i < ops.count; i++)
-        if (!run_op(executor, ops.items[i], step, error))
-            return error_prefix(error, "%s", ops.items[i].label);
+    const bool is_split = step.second_half != nullptr;
+    for (const Op *op = ops.items; op < ops.items + ops.count; op++) {
+        Context context = executor.context;
+        char *attention_workspace =
+            executor.attention_workspaces + (is_split ? 1 + op->half : 0) * executor.attention_bytes;
+        if ((is_split && !overlap_place(executor.overlap, *op, context, error)) ||
+            !run_op(executor, context, *op, launch_of_op(&step, op), attention_workspace, error))
+            return error_prefix(error, "%s", op->label);
+    }
     return true;
 }
 
@@ -140,6 +153,7 @@ void executor_release(Executor &executor)
 {
     if (executor.collectives)
         collectives_leave(executor.collectives);
+    overlap_release(executor.overlap);
     if (executor.linear)
         linear_destroy(executor.linear);
     cudaFree(executor.workspace);

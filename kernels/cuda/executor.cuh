@@ -4,16 +4,19 @@
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/collectives.cuh"
 #include "kernels/cuda/linear/linear.cuh"
+#include "kernels/cuda/overlap.cuh"
 
 struct Executor {
     Context context;
     Linear *linear;
     const AttentionBackend *attention;
     Collectives *collectives; /* NULL for a lone rank */
+    Overlap overlap;
 
-    char *workspace; /* holds the three below */
+    char *workspace; /* holds the three parts below */
     size_t workspace_bytes;
-    void *attention_workspace;
+    char *attention_workspaces; /* a whole step's, then each half's if steps are split */
+    size_t attention_bytes;     /* of one */
     void *sample_workspace;
     void *scratch; /* any op's, for as long as that op runs */
 };

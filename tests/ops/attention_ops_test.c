@@ -322,7 +322,7 @@ static void run_scenario(Layer *layer, const Scenario *scenario, bool captured)
 {
     Rig *rig = layer->rig;
     rig_situation(rig, "%s, %s", scenario->name, captured ? "captured" : "eager");
-    Launch launch = {&rig->batch, send_scenario(layer, scenario), NULL};
+    Launch launch = {&rig->batch, .shape = send_scenario(layer, scenario)};
     if (captured) /* a graph serves every step that fits it */
         launch.shape.has_short = launch.shape.has_prefix_groups = true;
     array_send(rig, layer->kv, layer->pages_in_play, layer->pages_in_play);

@@ -55,7 +55,7 @@ static void fetch_logits(Decoder *decoder, const LogitRow *device_rows, int32_t 
     rig_write(rig, device_rows, rows, count * sizeof *rows);
     free(rows);
     LogitPass pass = {.row_count = count, .rows = device_rows};
-    rig_run(rig, (OpList){decoder->head, 2}, &(Launch){&rig->batch, {.rows = count}, &pass}, NULL);
+    rig_run(rig, (OpList){decoder->head, 2}, &(Launch){&rig->batch, {.rows = count}, .logits = &pass}, NULL);
     array_fetch(rig, decoder->logits, count);
     memcpy(out, decoder->logits->found, sizeof(float) * count * DECODER_VOCABULARY);
 }
@@ -68,7 +68,7 @@ static float *run_schedule(Decoder *decoder, const Schedule *schedule)
     OpList forward = {decoder->forward.items, decoder->forward.count};
     const LogitRow *device_rows = rig_allocate(rig, LENGTH * sizeof(LogitRow));
     int32_t neighbours = schedule->neighbours;
-    Launch decode = {&rig->batch, {.rows = neighbours ? ROUND_UP(neighbours + 1, 8) : 1, .has_short = true}, NULL};
+    Launch decode = {&rig->batch, .shape = {.rows = neighbours ? ROUND_UP(neighbours + 1, 8) : 1, .has_short = true}};
     Graph *graph = rig_capture(rig, forward, &decode);
 
     float *logits = NEW_ARRAY(float, LOGITS);
@@ -76,7 +76,7 @@ static float *run_schedule(Decoder *decoder, const Schedule *schedule)
     for (int32_t position = 0, step_number = 0; position < LENGTH; step_number++) {
         bool decodes = *chunk == 0;
         int32_t rows = decodes ? 1 : *chunk++;
-        Launch launch = {&rig->batch, send_step(rig, schedule, step_number, position, rows), NULL};
+        Launch launch = {&rig->batch, .shape = send_step(rig, schedule, step_number, position, rows)};
         rig_run(rig, forward, decodes ? &decode : &launch, decodes ? graph : NULL);
         fetch_logits(decoder, device_rows, neighbours, rows, logits + (size_t)position * DECODER_VOCABULARY);
         position += rows;

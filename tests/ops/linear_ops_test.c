@@ -157,7 +157,7 @@ static void run_chain(Chain *chain, int32_t real_rows, int32_t rows, bool captur
         array_send(rig, chain->consumer.out, 0, rows);
 
     OpList ops = {chain->ops, chain->op_count};
-    Launch launch = {&rig->batch, {.rows = rows, .has_long = true}, NULL};
+    Launch launch = {&rig->batch, .shape = {.rows = rows, .has_long = true}};
     rig_run(rig, ops, &launch, captured ? rig_capture(rig, ops, &launch) : NULL);
 
     Array *results[] = {chain->in_residual, chain->subject.out, chain->consumer.out};

@@ -266,7 +266,7 @@ static void load_slots(Head *head, int32_t count)
         step_add(&step, slot, 0, head->in_slot[slot]->history, HISTORY);
         load_row(head, slot);
     }
-    rig_run(rig, (OpList){&head->begin, 1}, &(Launch){&rig->batch, step_send(rig, &step), NULL}, NULL);
+    rig_run(rig, (OpList){&head->begin, 1}, &(Launch){&rig->batch, .shape = step_send(rig, &step)}, NULL);
 }
 
 static void draw_with_new_seeds(Head *head)
@@ -277,7 +277,7 @@ static void draw_with_new_seeds(Head *head)
         head->rows[slot].seed = (uint64_t)rig_random(rig, UINT32_MAX) << 32 | rig_random(rig, UINT32_MAX);
     rig_write(rig, head->pass.rows, head->rows, count * sizeof(LogitRow));
     array_send(rig, head->logits, count, count);
-    rig_run(rig, (OpList){&head->sample, 1}, &(Launch){&rig->batch, {.rows = count}, &head->pass}, NULL);
+    rig_run(rig, (OpList){&head->sample, 1}, &(Launch){&rig->batch, {.rows = count}, .logits = &head->pass}, NULL);
     rig_read(rig, head->results, head->pass.results, count * sizeof(LogitResult));
 }
 

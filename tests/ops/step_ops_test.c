@@ -43,7 +43,7 @@ static void test_steps_join_the_slot_table(void **state)
     Array *table, *out;
     Rig *rig = open_with(*state, DTYPE_BF16, ops, &table, &out);
     int32_t page = rig->batch.limits.page_tokens;
-    Launch launch = {&rig->batch, {8, true, true, true}, NULL};
+    Launch launch = {&rig->batch, .shape = {8, true, true, true}};
     Graph *graph = rig_capture(rig, (OpList){ops, 2}, &launch);
 
     rig_situation(rig, "the first step");
@@ -101,7 +101,7 @@ static void test_tokens_of_other_ranks_embed_as_zeros(void **state)
         Step step = {0};
         step_assign_pages(&step, 0, 1, PAGES_PER_SLOT);
         step_add(&step, 0, 0, tokens, ROWS);
-        rig_run(rig, (OpList){ops, 2}, &(Launch){&rig->batch, step_send(rig, &step), NULL}, NULL);
+        rig_run(rig, (OpList){ops, 2}, &(Launch){&rig->batch, .shape = step_send(rig, &step)}, NULL);
         array_fetch(rig, out, ROWS);
         for (size_t row = 0; row < ROWS; row++) {
             int32_t entry = tokens[row] - FIRST_TOKEN;
@@ -152,7 +152,7 @@ static void test_collectives_go_through_the_peers(void **state)
     };
     rig_prepare(rig, (OpList){ops, 2}, (OpList){0}, (BatchLimits){9, 1, 9, 16, 1}, 1);
     array_fill(rig, part, 0, 1);
-    Launch launch = {&rig->batch, {.rows = 5}, NULL};
+    Launch launch = {&rig->batch, .shape = {.rows = 5}};
     rig_run(rig, (OpList){ops, 2}, &launch, NULL);
     array_fetch(rig, whole, 5);
     for (size_t row = 0; row < 5; row++)

@@ -9,6 +9,26 @@ enum {
     WIDTH_MULTIPLE = 8,
 };
 
+static bool has_shards(const Builder *b)
+{
+    return b->placement.shard_count > 1;
+}
+
+static void begin_half(Builder *b, bool is_mlp)
+{
+    const ModelPlacement *placement = &b->placement;
+    b->is_in_mlp = is_mlp;
+    b->rank_count = is_mlp ? placement->rank_count : placement->rank_count / placement->shard_count;
+    b->rank = placement->rank % b->rank_count;
+    program_span_shards(b->model->program, is_mlp ? placement->shard_count : 1);
+}
+
+void builder_start(Builder *b)
+{
+    b->placement.shard_count = MAX(b->placement.shard_count, 1);
+    begin_half(b, false);
+}
+
 void builder_enter(Builder *b, const char *format, ...)
 {
     va_list arguments;
@@ -30,7 +50,7 @@ static const char *scoped(Builder *b, const char *name, const char *suffix)
 
 static bool is_split(const Builder *b)
 {
-    return b->placement.rank_count > 1;
+    return b->rank_count > 1;
 }
 
 Share share_all(int32_t width)
@@ -47,13 +67,13 @@ Share share_part(int32_t width, int32_t part, int32_t parts)
 
 Share share_width(const Builder *b, int32_t width)
 {
-    return share_part(width, b->placement.rank, b->placement.rank_count);
+    return share_part(width, b->rank, b->rank_count);
 }
 
 Share share_heads(const Builder *b, int32_t heads, int32_t head_width)
 {
-    int32_t first = b->placement.rank * heads / b->placement.rank_count;
-    int32_t width = MAX(heads / b->placement.rank_count, 1) * head_width;
+    int32_t first = b->rank * heads / b->rank_count;
+    int32_t width = MAX(heads / b->rank_count, 1) * head_width;
     return (Share){heads * head_width, {first * head_width, width}, width};
 }
 
@@ -140,15 +160,22 @@ Linear declare_partial(Builder *b, const char *name, int32_t outputs, Share inpu
     add_slice(b, scoped(b, name, ".weight"), share_all(outputs), inputs, linear.weight, 0);
     if (has_bias) {
         /* The sum over the ranks must hold the bias once. */
-        Share values = {outputs, {0, b->placement.rank == 0 ? outputs : 0}, outputs};
+        Share values = {outputs, {0, b->rank == 0 ? outputs : 0}, outputs};
         add_vector_slice(b, scoped(b, name, ".bias"), values, linear.bias, 0);
     }
     return linear;
 }
 
+/* Shards run their heads when and as often as they need to, so there the head must be free of collectives. */
+static bool splits_vocabulary(const Builder *b)
+{
+    return is_split(b) && !has_shards(b);
+}
+
 Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_name, int32_t size, int32_t width)
 {
-    Share tokens = share_width(b, size);
+    Share tokens =
+        splits_vocabulary(b) ? share_width(b, size) : (Share){size, {0, size}, ROUND_UP(size, WIDTH_MULTIPLE)};
     Vocabulary vocabulary = {add_weight(b, tokens.padded, width), tokens};
     WeightSlice *slice = add_slice(b, scoped(b, name, ".weight"), tokens, share_all(width), vocabulary.table, 0);
     slice->tied_name = tied_name ? scoped(b, tied_name, ".weight") : NULL;
@@ -191,17 +218,11 @@ const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencie
 static ResidualUpdate advance(Builder *b, Stream *stream, Norm norm)
 {
     stream->normed = (Normed){0};
+    /* Without squares, a backend must finish the norm, which can then be sent to other shards as it is. */
     if (norm.weight)
-        stream->normed =
-            (Normed){activation(b, stream->residual->columns), wide_activation(b, NORM_PARTS), norm.epsilon};
+        stream->normed = (Normed){activation(b, stream->residual->columns),
+                                  has_shards(b) ? NULL : wide_activation(b, NORM_PARTS), norm.epsilon};
     return (ResidualUpdate){stream->residual, norm.weight, stream->normed};
-}
-
-static void sum_and_add(Builder *b, const char *label, AddNormOp add_norm)
-{
-    if (is_split(b))
-        add(b, (Op){OP_ALL_REDUCE, label, .all_reduce = add_norm.addend});
-    add(b, (Op){OP_ADD_NORM, label, .add_norm = add_norm});
 }
 
 Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm)
@@ -209,7 +230,10 @@ Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm)
     const Tensor *rows = activation(b, vocabulary.table->columns);
     add(b, (Op){OP_EMBED, "embed", .embed = {vocabulary.table, vocabulary.tokens.span.first, rows}});
     Stream stream = {.residual = wide_activation(b, rows->columns)};
-    sum_and_add(b, "embed", (AddNormOp){rows, .starts_residual = true, .update = advance(b, &stream, next_norm)});
+    if (splits_vocabulary(b))
+        add(b, (Op){OP_ALL_REDUCE, "embed", .all_reduce = rows});
+    add(b, (Op){OP_ADD_NORM, "embed",
+                .add_norm = {rows, .starts_residual = true, .update = advance(b, &stream, next_norm)}});
     return stream;
 }
 
@@ -235,28 +259,62 @@ const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up)
     return multiply(b, in, gate_and_up, LINEAR_SWIGLU, activation(b, gate_and_up.weight->rows / 2));
 }
 
+void enter_mlp(Builder *b, Stream *stream)
+{
+    CHECK(!b->is_in_mlp);
+    begin_half(b, true);
+    if (!has_shards(b))
+        return;
+    ExchangeOp gather = {stream->normed.values, activation(b, stream->residual->columns)};
+    add(b, (Op){OP_GATHER_ROWS, scoped(b, "gather_rows", ""), .exchange = gather});
+    stream->normed.values = gather.all;
+}
+
+static const Tensor *scatter_rows(Builder *b, const char *label, const Tensor *all)
+{
+    program_span_shards(b->model->program, 1);
+    const Tensor *own = activation(b, all->columns);
+    program_span_shards(b->model->program, b->placement.shard_count);
+    add(b, (Op){OP_SCATTER_ROWS, label, .exchange = {own, all}});
+    return own;
+}
+
+void sum_into(Builder *b, Stream *stream, const char *label, const Tensor *partial_sum, Norm next_norm)
+{
+    const Tensor *sum = partial_sum;
+    if (b->is_in_mlp && has_shards(b))
+        sum = scatter_rows(b, label, partial_sum);
+    else if (is_split(b))
+        add(b, (Op){OP_ALL_REDUCE, label, .all_reduce = partial_sum});
+    begin_half(b, false);
+    add(b, (Op){OP_ADD_NORM, label, .add_norm = {sum, .update = advance(b, stream, next_norm)}});
+}
+
 void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm next_norm)
 {
     Normed plain = {.values = in};
-    ResidualUpdate update = advance(b, stream, next_norm);
-    if (is_split(b))
-        sum_and_add(b, partial.label, (AddNormOp){project(b, plain, partial), .update = update});
-    else
-        add(b, (Op){OP_LINEAR, partial.label,
-                    .linear = {plain, partial.weight, partial.bias, LINEAR_RESIDUAL, .update = update}});
+    if (b->placement.rank_count > 1) {
+        sum_into(b, stream, partial.label, project(b, plain, partial), next_norm);
+        return;
+    }
+    begin_half(b, false);
+    add(b, (Op){OP_LINEAR, partial.label,
+                .linear = {plain, partial.weight, partial.bias, LINEAR_RESIDUAL,
+                           .update = advance(b, stream, next_norm)}});
 }
 
 void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm)
 {
     const char *label = scoped(b, "experts", "");
-    ResidualUpdate update = advance(b, stream, next_norm);
-    if (is_split(b))
+    if (is_split(b)) {
         experts.out = activation(b, stream->residual->columns);
-    else
-        experts.update = update;
+        add(b, (Op){OP_EXPERTS, label, .experts = experts});
+        sum_into(b, stream, label, experts.out, next_norm);
+        return;
+    }
+    begin_half(b, false);
+    experts.update = advance(b, stream, next_norm);
     add(b, (Op){OP_EXPERTS, label, .experts = experts});
-    if (experts.out)
-        sum_and_add(b, label, (AddNormOp){experts.out, .update = update});
 }
 
 const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,
@@ -289,8 +347,8 @@ void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
     Linear head = {.label = "lm_head", .weight = vocabulary.table};
     const Tensor *logits =
         multiply(b, (Normed){.values = hidden}, head, LINEAR_STORE, wide_activation(b, vocabulary.tokens.padded));
-    if (is_split(b)) {
-        AllGatherOp gather = {logits, wide_activation(b, logits->columns * b->placement.rank_count)};
+    if (splits_vocabulary(b)) {
+        AllGatherOp gather = {logits, wide_activation(b, logits->columns * b->rank_count)};
         add(b, (Op){OP_ALL_GATHER, "lm_head", .all_gather = gather});
         logits = gather.out;
     }

@@ -1,5 +1,9 @@
 /* The words in which a model is written. They declare weights by their names in the checkpoint, take this rank's share
- * of them, and add the collectives that tensor parallelism needs, so a model's own file deals with none of that. */
+ * of them, and add the collectives that tensor parallelism needs, so a model's own file deals with none of that.
+ *
+ * A layer has two halves. Attention is split over the ranks of one shard, and has that shard's rows. The MLP, from
+ * enter_mlp until it is added to the stream, is split over all ranks and has the rows of all shards. Without DP
+ * attention there is one shard, and the halves are alike. */
 #pragma once
 
 #include "tp_worker/models/model.h"
@@ -9,6 +13,11 @@ typedef struct {
     ModelPlacement placement;
     DType dtype;
     char scope[96]; /* goes before the names of weights and ops */
+
+    /* Among the ranks that split the half being recorded. */
+    int32_t rank;
+    int32_t rank_count;
+    bool is_in_mlp;
 } Builder;
 
 /* This rank's share of one dimension of a weight. */
@@ -46,6 +55,8 @@ typedef struct {
     Normed normed;
 } Stream;
 
+/* Fill in the first three fields, then call this. */
+void builder_start(Builder *b);
 void builder_enter(Builder *b, const char *format, ...) PRINTF_LIKE(2);
 void builder_leave(Builder *b);
 
@@ -76,7 +87,11 @@ Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm);
 const Tensor *project(Builder *b, Normed in, Linear linear);
 const Tensor *project_wide(Builder *b, Normed in, Linear linear); /* to f32 */
 const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up);
-/* Adds the sum over all ranks to the stream. A `next_norm` with no weight ends the forward pass. */
+/* Begins the MLP half. The stream's norm then has all shards' rows, but its residual does not. */
+void enter_mlp(Builder *b, Stream *stream);
+/* Both end a half: they sum over its ranks, and add that to the stream. A `next_norm` with no weight ends the forward
+ * pass. */
+void sum_into(Builder *b, Stream *stream, const char *label, const Tensor *partial_sum, Norm next_norm);
 void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm next_norm);
 /* The same for a mixture of experts, whose outputs it fills in. */
 void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm);

@@ -65,6 +65,7 @@ void decoder_record(Builder *b, const ModelConfig *config)
     for (int32_t layer = 0; layer < config->layer_count; layer++) {
         enter_layer(b, layer);
         self_attention(b, config, &stream, angles);
+        enter_mlp(b, &stream);
         feed_forward(b, config, layer, &stream, input_norm(b, config, layer + 1));
     }
     builder_leave(b);

@@ -38,10 +38,10 @@ static void declare_expert(Builder *b, const Names *names, const ExpertsOp *op, 
 static void declare_experts(Builder *b, const ModelConfig *config, const Names *names, int32_t layer, ExpertsOp *op)
 {
     const ExpertConfig *experts = &config->experts;
-    int32_t run_ranks = b->placement.rank_count / config->expert_parts;
-    Share width = share_part(experts->width, b->placement.rank % run_ranks, run_ranks);
+    int32_t run_ranks = b->rank_count / config->expert_parts;
+    Share width = share_part(experts->width, b->rank % run_ranks, run_ranks);
     op->held_experts = experts->routing.experts / config->expert_parts;
-    op->first_expert = b->placement.rank / run_ranks * op->held_experts;
+    op->first_expert = b->rank / run_ranks * op->held_experts;
     int32_t places = op->held_experts + op->shared_experts;
     op->gate_up = declare_tensor(b, b->dtype, places * 2 * width.padded, config->hidden_width);
     op->down = declare_tensor(b, b->dtype, places * config->hidden_width, width.padded);

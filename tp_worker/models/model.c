@@ -24,26 +24,28 @@ static bool check_expert_parts(const ModelConfig *config, int32_t rank_count, Er
     return true;
 }
 
-bool model_check_split(const ModelConfig *config, int32_t rank_count, Error *error)
+bool model_check_split(const ModelConfig *config, int32_t rank_count, int32_t shard_count, Error *error)
 {
-    if (can_split(config, rank_count))
+    if (can_split(config, rank_count / shard_count))
         return check_expert_parts(config, rank_count, error);
     TextBuffer sizes = {0};
-    for (int32_t count = 1; count <= RANKS_MAX; count++)
+    for (int32_t count = 1; count <= RANKS_MAX / shard_count; count++)
         if (can_split(config, count))
-            text_buffer_format(&sizes, "%s%d", count > 1 ? ", " : "", count);
+            text_buffer_format(&sizes, "%s%d", count > 1 ? ", " : "", count * shard_count);
     error_write(error, ERROR_BAD_REQUEST,
-                "--tp %d cannot split this model's %d attention heads and %d KV heads. The sizes that work: %s.",
-                rank_count, config->query_heads, config->kv_heads, sizes.bytes);
+                "--tp %d cannot split this model's %d attention heads and %d KV heads%s. The sizes that work: %s.",
+                rank_count, config->query_heads, config->kv_heads,
+                shard_count > 1 ? " within each of the --dp shards" : "", sizes.bytes);
     text_buffer_release(&sizes);
     return false;
 }
 
 void model_record(Model *model, const ModelConfig *config, const ModelPlacement *placement)
 {
-    CHECK(can_split(config, placement->rank_count));
     *model = (Model){.program = program_create(placement->limits.rows)};
     Builder builder = {.model = model, .placement = *placement, .dtype = config->dtype};
+    builder_start(&builder);
+    CHECK(can_split(config, builder.rank_count));
     decoder_record(&builder, config);
 }
 

@@ -11,7 +11,8 @@ typedef struct {
     int32_t rank;
     int32_t rank_count;
     DType activation_dtype;
-    BatchLimits limits;
+    BatchLimits limits;  /* of one shard */
+    int32_t shard_count; /* 0 or 1 without DP attention */
 } ModelPlacement;
 
 typedef struct {
@@ -22,7 +23,7 @@ typedef struct {
 } Model;
 
 /* The refusal lists the rank counts that would work. */
-bool model_check_split(const ModelConfig *config, int32_t rank_count, Error *error);
+bool model_check_split(const ModelConfig *config, int32_t rank_count, int32_t shard_count, Error *error);
 
 /* The split must have been checked. */
 void model_record(Model *model, const ModelConfig *config, const ModelPlacement *placement);

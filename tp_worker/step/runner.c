@@ -49,7 +49,7 @@ static bool upload_input(Runner *runner, const Flight *flight, size_t start, siz
 
 static bool run(Runner *runner, OpList ops, Shape shape, const LogitPass *logits, Error *error)
 {
-    return runner->backend->run(runner->backend, ops, &(Launch){runner->batch, shape, logits}, error);
+    return runner->backend->run(runner->backend, ops, &(Launch){runner->batch, shape, .logits = logits}, error);
 }
 
 /* Reporting */

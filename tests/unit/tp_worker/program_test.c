@@ -83,7 +83,7 @@ static Model record(int32_t layer_count, int32_t rank, int32_t rank_count)
 {
     ModelConfig config = decoder_config(layer_count);
     Model model;
-    model_record(&model, &config, &(ModelPlacement){rank, rank_count, DTYPE_BF16, {32, 4, 4, 16, 4}});
+    model_record(&model, &config, &(ModelPlacement){rank, rank_count, DTYPE_BF16, {32, 4, 4, 16, 4}, 1});
     return model;
 }
 
@@ -118,8 +118,8 @@ static void an_impossible_split_lists_the_possible_ones(void **state)
     (void)state;
     ModelConfig config = decoder_config(1);
     Error error;
-    assert_true(model_check_split(&config, 6, &error));
-    assert_false(model_check_split(&config, 3, &error));
+    assert_true(model_check_split(&config, 6, 1, &error));
+    assert_false(model_check_split(&config, 3, 1, &error));
     assert_mentions(&error, ": 1, 2, 4, 6, 12.");
 }
 

@@ -1,0 +1,75 @@
+#include "kernels/op_activations.h"
+
+static void visit(ActivationVisitor visitor, const Tensor **field)
+{
+    if (*field)
+        *field = visitor.visit(visitor.context, *field);
+}
+
+static void visit_normed(ActivationVisitor visitor, Normed *normed)
+{
+    visit(visitor, &normed->values);
+    visit(visitor, &normed->squares);
+}
+
+static void visit_update(ActivationVisitor visitor, ResidualUpdate *update)
+{
+    visit(visitor, &update->residual);
+    visit_normed(visitor, &update->out);
+}
+
+void op_visit_activations(Op *op, ActivationVisitor visitor)
+{
+    switch (op->kind) {
+    case OP_ROPE_ANGLES:
+        visit(visitor, &op->rope_angles.out);
+        break;
+    case OP_EMBED:
+        visit(visitor, &op->embed.out);
+        break;
+    case OP_ADD_NORM:
+        visit(visitor, &op->add_norm.addend);
+        visit_update(visitor, &op->add_norm.update);
+        break;
+    case OP_LINEAR:
+        visit_normed(visitor, &op->linear.in);
+        visit(visitor, &op->linear.out);
+        visit_update(visitor, &op->linear.update);
+        break;
+    case OP_EXPERTS:
+        visit_normed(visitor, &op->experts.in);
+        visit(visitor, &op->experts.logits);
+        visit(visitor, &op->experts.addend);
+        visit(visitor, &op->experts.out);
+        visit_update(visitor, &op->experts.update);
+        break;
+    case OP_ATTENTION:
+        visit(visitor, &op->attention.qkv);
+        visit(visitor, &op->attention.rope_angles);
+        visit(visitor, &op->attention.out);
+        break;
+    case OP_SELECT_ROWS:
+        visit(visitor, &op->select_rows.residual);
+        visit(visitor, &op->select_rows.out);
+        break;
+    case OP_SAMPLE:
+        visit(visitor, &op->sample.logits);
+        break;
+    case OP_ALL_REDUCE:
+        visit(visitor, &op->all_reduce);
+        break;
+    case OP_ALL_GATHER:
+        visit(visitor, &op->all_gather.in);
+        visit(visitor, &op->all_gather.out);
+        break;
+    case OP_GATHER_ROWS:
+    case OP_SCATTER_ROWS:
+        visit(visitor, &op->exchange.own);
+        visit(visitor, &op->exchange.all);
+        break;
+    case OP_BEGIN_STEP:
+    case OP_PLAN_ATTENTION:
+    case OP_KIND_COUNT:
+        break;
+    }
+}
