@@ -141,7 +141,7 @@ static AttentionOp describe_op(KernelRig *rig, const Heads *heads, DType dtype, 
 {
     DType activation = kernel_rig_activation_dtype(rig);
     return (AttentionOp){
-        .spec = {heads->query_heads, heads->kv_heads, heads->width, 1 / sqrtf((float)heads->width), dtype},
+        .spec = {heads->query_heads, heads->kv_heads, heads->width, 1 / sqrtf((float)heads->width), .kv_dtype = dtype},
         .qkv = kernel_rig_tensor(rig, activation, rows, (heads->query_heads + 2 * heads->kv_heads) * heads->width, 2),
         .query_norm = heads->normed ? kernel_rig_tensor(rig, dtype, 1, heads->width, 2) : NULL,
         .key_norm = heads->normed ? kernel_rig_tensor(rig, dtype, 1, heads->width, 2) : NULL,
@@ -179,7 +179,7 @@ static void measure(KernelRig *rig, const Heads *heads, const Workload *workload
 
     const BatchCounts *counts = &step.counts;
     Shape shape = {counts->rows, counts->short_sequences > 0, counts->sequences > counts->short_sequences,
-                   counts->prefix_groups > 0};
+                   .has_prefix_groups = counts->prefix_groups > 0};
     kernel_rig_measure(rig, (OpList){setup, COUNT_OF(setup)}, (OpList){timed, repeats}, repeats,
                        &(Launch){.batch = &batch, .shape = shape}, work);
 }

@@ -31,6 +31,7 @@ typedef struct {
     int32_t eos_token; /* -1 for none */
     bool reads_attention_bias;
     bool reads_mlp_bias;
+    bool has_latent;
     WindowRule window;
 } Family;
 
@@ -93,6 +94,29 @@ static const Family FAMILIES[] = {
      .eos_token = -1,
      .reads_attention_bias = true,
      .window = WINDOW_ON_SWITCH},
+    {.defaults = {.architecture = "DeepseekV2ForCausalLM",
+                  .model_type = "deepseek_v2",
+                  .vocabulary_size = 102400,
+                  .mlp_width = 11008,
+                  .experts.style = EXPERTS_DEEPSEEK_V2},
+     .trained_tokens = 2048,
+     .eos_token = 2,
+     .reads_attention_bias = true,
+     .reads_mlp_bias = true,
+     .has_latent = true},
+    {.defaults = {.architecture = "DeepseekV3ForCausalLM",
+                  .model_type = "deepseek_v3",
+                  .vocabulary_size = 129280,
+                  .layer_count = 61,
+                  .draft_layer_count = 1,
+                  .hidden_width = 7168,
+                  .mlp_width = 18432,
+                  .query_heads = 128,
+                  .experts.style = EXPERTS_DEEPSEEK_V3},
+     .trained_tokens = 4096,
+     .eos_token = 1,
+     .reads_attention_bias = true,
+     .has_latent = true},
 };
 
 static const Family *find_family(const Json *model, Error *error)
@@ -136,19 +160,11 @@ static bool refuse_unsupported(const Json *model, Error *error)
     return true;
 }
 
-static bool read_shapes(ModelConfig *config, const Json *model, Error *error)
+static bool read_grouped_heads(ModelConfig *config, const Json *model, Error *error)
 {
-    config->hidden_width = config->hidden_width ? config->hidden_width : 4096;
-    config->layer_count = config->layer_count ? config->layer_count : 32;
-    config->query_heads = config->query_heads ? config->query_heads : 32;
     if (json_has(model, "num_key_value_heads"))
         config->kv_heads = 0;
-    if (!json_field_int32(model, "vocab_size", 1, VOCABULARY_MAX, &config->vocabulary_size, error) ||
-        !json_field_int32(model, "hidden_size", 1, WIDTH_MAX, &config->hidden_width, error) ||
-        !json_field_int32(model, "intermediate_size", 1, WIDTH_MAX, &config->mlp_width, error) ||
-        !json_field_int32(model, "num_hidden_layers", 1, LAYERS_MAX, &config->layer_count, error) ||
-        !json_field_int32(model, "num_attention_heads", 1, HEADS_MAX, &config->query_heads, error) ||
-        !json_field_int32(model, "num_key_value_heads", 1, HEADS_MAX, &config->kv_heads, error) ||
+    if (!json_field_int32(model, "num_key_value_heads", 1, HEADS_MAX, &config->kv_heads, error) ||
         !json_field_int32(model, "head_dim", 1, HEAD_WIDTH_MAX, &config->head_width, error))
         return false;
     if (config->kv_heads == 0)
@@ -163,6 +179,29 @@ static bool read_shapes(ModelConfig *config, const Json *model, Error *error)
     if (config->head_width == 0 || config->head_width > HEAD_WIDTH_MAX || config->head_width % 8 != 0)
         return error_set(error, ERROR_UNSUPPORTED, "head_dim must be a multiple of 8 up to %d, got %d.", HEAD_WIDTH_MAX,
                          config->head_width);
+    return true;
+}
+
+/* num_key_value_heads says nothing of what such a model caches. */
+static bool read_latent_heads(ModelConfig *config, const Json *model, Error *error)
+{
+    config->kv_heads = 1;
+    return latent_config_read(&config->latent, &config->head_width, model, error) &&
+           json_field_int32(model, "num_nextn_predict_layers", 0, LAYERS_MAX, &config->draft_layer_count, error);
+}
+
+static bool read_shapes(ModelConfig *config, const Family *family, const Json *model, Error *error)
+{
+    config->hidden_width = config->hidden_width ? config->hidden_width : 4096;
+    config->layer_count = config->layer_count ? config->layer_count : 32;
+    config->query_heads = config->query_heads ? config->query_heads : 32;
+    if (!json_field_int32(model, "vocab_size", 1, VOCABULARY_MAX, &config->vocabulary_size, error) ||
+        !json_field_int32(model, "hidden_size", 1, WIDTH_MAX, &config->hidden_width, error) ||
+        !json_field_int32(model, "intermediate_size", 1, WIDTH_MAX, &config->mlp_width, error) ||
+        !json_field_int32(model, "num_hidden_layers", 1, LAYERS_MAX, &config->layer_count, error) ||
+        !json_field_int32(model, "num_attention_heads", 1, HEADS_MAX, &config->query_heads, error) ||
+        !(family->has_latent ? read_latent_heads : read_grouped_heads)(config, model, error))
+        return false;
     if (config->hidden_width % 8 != 0)
         return error_set(error, ERROR_UNSUPPORTED, "hidden_size must be a multiple of 8, got %d.",
                          config->hidden_width);
@@ -314,7 +353,7 @@ static bool read_model(ModelConfig *config, const Json *model, const Options *op
         return false;
     *config = family->defaults;
     config->expert_parts = MAX(options->ep_size, 1);
-    return refuse_unsupported(model, error) && read_shapes(config, model, error) &&
+    return refuse_unsupported(model, error) && read_shapes(config, family, model, error) &&
            read_layer_options(config, family, model, error) && read_dtype(config, model, options->dtype, error) &&
            expert_config_read(&config->experts, model, config->layer_count, config->mlp_width, error) &&
            read_context(config, family, model, options->context_length, error) &&

@@ -9,6 +9,7 @@
 #include "common/dtype.h"
 #include "common/error.h"
 #include "common/expert_config.h"
+#include "common/latent_config.h"
 #include "common/options.h"
 #include "common/rope_config.h"
 
@@ -35,6 +36,7 @@ typedef struct {
     int32_t window_tokens;   /* the sliding window, if that is what bounds the context; otherwise 0 */
 
     int32_t layer_count;
+    int32_t draft_layer_count; /* for multi-token prediction: stored after the others, and not served */
     int32_t hidden_width;
     int32_t mlp_width;
     int32_t query_heads;
@@ -47,6 +49,7 @@ typedef struct {
     bool has_head_norms;
     bool ties_embeddings;
     RopeConfig rope;
+    LatentConfig latent; /* with one, the single KV head is the rotated key that all heads share */
     ExpertConfig experts;
     int32_t expert_parts; /* --ep */
 

@@ -87,8 +87,9 @@ static bool read_yarn(RopeConfig *rope, const Json *scaling, Error *error)
         !json_field_real(scaling, "mscale", &weight, error) ||
         !json_field_real(scaling, "mscale_all_dim", &shared_weight, error))
         return false;
+    rope->all_dimensions_amplitude = yarn_amplitude(rope->factor, shared_weight);
     rope->amplitude = weight != 0 && shared_weight != 0
-                          ? yarn_amplitude(rope->factor, weight) / yarn_amplitude(rope->factor, shared_weight)
+                          ? yarn_amplitude(rope->factor, weight) / rope->all_dimensions_amplitude
                           : yarn_amplitude(rope->factor, 1);
     return read_positive(scaling, "attention_factor", &rope->amplitude, error);
 }
@@ -137,6 +138,7 @@ bool rope_config_read(RopeConfig *rope, const Json *model, int32_t head_width, i
     *rope = (RopeConfig){.theta = rope->theta > 0 ? rope->theta : 10000,
                          .factor = 1,
                          .amplitude = 1,
+                         .all_dimensions_amplitude = 1,
                          .original_tokens = trained_tokens,
                          .default_tokens = trained_tokens,
                          .longest_tokens = trained_tokens};

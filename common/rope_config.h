@@ -29,6 +29,9 @@ typedef struct {
     int32_t longest_tokens;  /* the furthest that the scaling reaches */
     double amplitude;        /* of the cosines and sines */
 
+    double
+        all_dimensions_amplitude; /* yarn's mscale_all_dim, which latent attention applies to whole queries and keys */
+
     double low_frequency_factor; /* llama3 */
     double high_frequency_factor;
 

@@ -24,6 +24,9 @@ typedef struct {
     bool has_short;         /* there may be sequences of one row */
     bool has_long;          /* there may be sequences of several */
     bool has_prefix_groups; /* there may be PrefixGroups */
+    /* Sums over the long sequences, or 0 where the host does not know them, as in a captured step. */
+    int32_t long_pages; /* of their pages; it may be too high, but not too low */
+    int64_t long_pairs; /* of their rows times their KV length */
 } Shape;
 
 /* Short sequences come first, so the i-th of them is also the i-th row. */

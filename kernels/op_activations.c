@@ -48,6 +48,12 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         visit(visitor, &op->attention.rope_angles);
         visit(visitor, &op->attention.out);
         break;
+    case OP_LATENT_ATTENTION:
+        visit(visitor, &op->latent_attention.queries);
+        visit(visitor, &op->latent_attention.latents);
+        visit(visitor, &op->latent_attention.rope_angles);
+        visit(visitor, &op->latent_attention.out);
+        break;
     case OP_SELECT_ROWS:
         visit(visitor, &op->select_rows.residual);
         visit(visitor, &op->select_rows.out);

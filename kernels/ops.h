@@ -88,14 +88,33 @@ typedef struct {
     ExpertTiles tiles; /* for tuning and tests; all zero leaves them to the backend */
 } ExpertsOp;
 
-/* Causal grouped-query attention, for this rank's heads. */
+typedef struct {
+    int32_t width;     /* of the latent */
+    int32_t key_width; /* the part of a query or key head that is not rotated */
+    int32_t value_width;
+} LatentSpec;
+
+/* Causal attention, for this rank's heads. It is grouped-query unless it has a latent; if it has, the one KV head is
+ * the rotated key that all heads share. */
 typedef struct {
     int32_t query_heads;
     int32_t kv_heads;
     int32_t head_width;
     float scale;
     DType kv_dtype;
+    LatentSpec latent;
 } AttentionSpec;
+
+static inline int32_t latent_query_width(const AttentionSpec *spec)
+{
+    return spec->latent.key_width + spec->head_width;
+}
+
+/* An entry is what is cached of a token: its latent, then its rotated key. */
+static inline int32_t latent_entry_width(const AttentionSpec *spec)
+{
+    return spec->latent.width + spec->head_width;
+}
 
 /* Norms each query and key head if asked, rotates them (element i pairs with i + head_width / 2), writes keys and
  * values to their pages, and attends over each sequence's pages. It may overwrite `qkv`. KV past a sequence's length
@@ -110,6 +129,22 @@ typedef struct {
     const Tensor *kv;  /* this layer's pool: a row for each page, laid out [key, value][kv_heads][page_tokens][width] */
     const Tensor *out; /* [rows][query_heads * head_width] */
 } AttentionOp;
+
+/* Norms each row's latent, rotates its shared key and the end of each query head (element 2i pairs with 2i + 1), writes
+ * its entry to its page, and attends. A head's key is its key rows times the latent, followed by the shared key; its
+ * value is its value rows times the latent. All widths are multiples of 8. It may overwrite the queries. Entries past a
+ * sequence's length may hold anything, NaN included. */
+typedef struct {
+    AttentionSpec spec;
+    const Tensor *queries;     /* each row begins with [query_heads][latent_query_width] */
+    const Tensor *latents;     /* each row ends with an entry that is not yet normed or rotated; it may be `queries` */
+    const Tensor *latent_norm; /* [1][latent.width] */
+    float norm_epsilon;
+    const Tensor *expansion; /* for each head, its key rows and then its value rows, all latent.width long */
+    const Tensor *rope_angles;
+    const Tensor *kv;  /* this layer's pool: a row for each page, laid out [page_tokens][latent_entry_width] */
+    const Tensor *out; /* [rows][query_heads * latent.value_width] */
+} LatentAttentionOp;
 
 /* out[i] = rms_norm(residual[LogitPass.rows[i].row]) * norm_weight */
 typedef struct {
@@ -147,6 +182,7 @@ typedef enum {
     OP_LINEAR,
     OP_EXPERTS,
     OP_ATTENTION,
+    OP_LATENT_ATTENTION,
     OP_SELECT_ROWS,
     OP_SAMPLE,
     OP_ALL_REDUCE, /* sums an activation over the shard's ranks, in place */
@@ -167,6 +203,7 @@ typedef struct {
         LinearOp linear;
         ExpertsOp experts;
         AttentionOp attention;
+        LatentAttentionOp latent_attention;
         SelectRowsOp select_rows;
         SampleOp sample;
         const Tensor *all_reduce;

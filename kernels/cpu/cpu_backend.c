@@ -58,6 +58,10 @@ static bool copy(Backend *backend, void *to, const void *from, size_t bytes, Err
 
 static bool check_op(const Op *op, Error *error)
 {
+    if (op->kind == OP_LATENT_ATTENTION && latent_entry_width(&op->latent_attention.spec) > ATTEND_WIDTH_MAX)
+        return error_set(error, ERROR_UNSUPPORTED,
+                         "The CPU backend takes a kv_lora_rank and qk_rope_head_dim of up to %d together, not %d.",
+                         ATTEND_WIDTH_MAX, latent_entry_width(&op->latent_attention.spec));
     if (op->kind != OP_ATTENTION)
         return true;
     int32_t width = op->attention.spec.head_width;
@@ -76,6 +80,8 @@ static size_t workspace_bytes(const CpuBackend *cpu, const Op *op)
         return cpu_experts_workspace_bytes(&op->experts);
     case OP_ATTENTION:
         return cpu_attention_workspace_bytes(&cpu->context);
+    case OP_LATENT_ATTENTION:
+        return cpu_latent_attention_workspace_bytes(&cpu->context);
     case OP_SAMPLE:
         return cpu_sample_workspace_bytes(&cpu->context, &op->sample);
     default:
@@ -126,6 +132,9 @@ static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Er
         break;
     case OP_ATTENTION:
         cpu_attention(context, &op->attention, launch->batch);
+        break;
+    case OP_LATENT_ATTENTION:
+        cpu_latent_attention(context, &op->latent_attention, launch->batch);
         break;
     case OP_SELECT_ROWS:
         cpu_select_rows(context, &op->select_rows, launch->logits);

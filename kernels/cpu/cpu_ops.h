@@ -39,5 +39,8 @@ void cpu_experts(const CpuContext *context, const ExpertsOp *op, int32_t rows);
 size_t cpu_attention_workspace_bytes(const CpuContext *context);
 void cpu_attention(const CpuContext *context, const AttentionOp *op, const Batch *batch);
 
+size_t cpu_latent_attention_workspace_bytes(const CpuContext *context);
+void cpu_latent_attention(const CpuContext *context, const LatentAttentionOp *op, const Batch *batch);
+
 size_t cpu_sample_workspace_bytes(const CpuContext *context, const SampleOp *op);
 void cpu_sample(const CpuContext *context, const SampleOp *op, const Launch *launch);

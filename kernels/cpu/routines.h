@@ -13,7 +13,7 @@ enum {
     PANEL_OUTPUTS = 48,           /* the most that one call of `multiply` takes */
     ATTEND_QUERIES = 192,         /* the most that one call of `attend` takes */
     ATTEND_BLOCK_TOKENS = 64,
-    ATTEND_WIDTH_MAX = 256,
+    ATTEND_WIDTH_MAX = 576, /* DeepSeek's latent, and its rotated key */
 };
 
 /* Some rows of packed inputs times some rows of a weight. */
@@ -25,6 +25,13 @@ typedef struct {
     DType dtype;
     int32_t outputs;
 } Panel;
+
+typedef struct {
+    const void *values;
+    DType dtype;
+    int32_t rows; /* a multiple of 4 */
+    int32_t columns;
+} Matrix;
 
 /* One KV head of one sequence. */
 typedef struct {
@@ -74,7 +81,12 @@ typedef struct {
     void (*pack)(void *packed, const float *in, int32_t rows, int32_t inputs, DType dtype);
     void (*multiply)(float (*out)[PANEL_OUTPUTS], const Panel *panel);
 
-    /* Each query attends to the tokens up to its own position. Positions do not descend. */
+    /* out = factors * matrix */
+    void (*combine_rows)(float *out, const float *factors, const Matrix *matrix);
+    /* out = matrix * in */
+    void (*dot_rows)(float *out, const float *in, const Matrix *matrix);
+
+    /* Each query attends to the tokens up to its own position. Positions do not descend. `out` may be `query`. */
     void (*attend)(const KvHead *head, const Query *queries, int32_t count, AttendScratch *scratch);
 
     /* Makes each logit (logit - largest) / temperature, or -infinity from NaN. False if that leaves none finite. */

@@ -18,6 +18,8 @@ static void raise_to(size_t &need, size_t bytes)
 static bool admit_attention(Executor &executor, const BackendConfig &config, const AttentionSpec &spec,
                             WorkspaceNeeds &needs, Error *error)
 {
+    if (spec.latent.width)
+        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend cannot run latent attention.");
     if (!executor.attention)
         executor.attention = attention_backend_choose(executor.context, config.attention_backend, spec, error);
     if (!executor.attention || !executor.attention->supports(executor.context, spec, error))
@@ -129,6 +131,7 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
     case OP_SCATTER_ROWS:
         return run_scatter_rows(executor.collectives, context, op.exchange, step.shards, error);
     case OP_EXPERTS:
+    case OP_LATENT_ATTENTION:
     case OP_KIND_COUNT:
         break;
     }

@@ -21,7 +21,27 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": 0,
 }
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 0.01,  # The norms inside attention must not take it.
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 64,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 4.0,
+        "mscale": 0.5,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 128,
+    },
+}
 FAMILIES = {
+    "deepseek-v2": DEEPSEEK | {"model_type": "deepseek_v2", "q_lora_rank": None},
+    "deepseek-v3": DEEPSEEK | {"model_type": "deepseek_v3", "q_lora_rank": 96},
     "llama": {"model_type": "llama", "rope_theta": 500000.0},
     "llama-biased": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
     "mistral": {"model_type": "mistral", "head_dim": 128, "sliding_window": None, "rms_norm_eps": 0.01},

@@ -33,11 +33,11 @@ def assert_same(replies, expected, fields=ALL_FIELDS):
             assert reply[field] == other[field], field
 
 
-@pytest.fixture(scope="module")
-def model(checkpoint, device):
+@pytest.fixture(scope="module", params=["qwen3", "deepseek-v3"])
+def model(request, checkpoint, device):
     if device != "cpu":
         pytest.skip("Only the CPU has one order of summation.")
-    return checkpoint("qwen3")
+    return checkpoint(request.param)
 
 
 @pytest.fixture(scope="module")

@@ -103,7 +103,7 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, c
                         "%d/%d heads of %d, features %#x, %s backend", model->query_heads, model->kv_heads,
                         model->width, model->features, backend ? backend : "default");
     int32_t width = model->width, page_tokens = rig_page_tokens(rig, model->page_tokens);
-    AttentionSpec spec = {model->query_heads, model->kv_heads, width, 1 / sqrtf(width), model->dtype};
+    AttentionSpec spec = {model->query_heads, model->kv_heads, width, 1 / sqrtf(width), .kv_dtype = model->dtype};
     *layer = (Layer){rig, spec, page_tokens, .pages = NEW_ARRAY(int32_t, (size_t)SLOTS * LENGTH_MAX)};
     layer->frequencies = rig_array(rig, DTYPE_F32, 1, width / 2);
     layer->angles = rig_array(rig, DTYPE_F32, ROWS_MAX, width);

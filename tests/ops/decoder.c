@@ -126,7 +126,8 @@ void decoder_open(Decoder *decoder, Rig *rig, int32_t head_width, int32_t page_t
     BatchLimits limits = {DECODER_ROWS, DECODER_SLOTS, DECODER_ROWS, page_tokens,
                           DIVIDE_UP(DECODER_LENGTH, page_tokens)};
     int32_t pages = 1 + DECODER_SLOTS * limits.pages_per_slot;
-    *decoder = (Decoder){.rig = rig, .spec = {QUERY_HEADS, 1, head_width, 1 / sqrtf(head_width), rig->dtype}};
+    *decoder =
+        (Decoder){.rig = rig, .spec = {QUERY_HEADS, 1, head_width, 1 / sqrtf(head_width), .kv_dtype = rig->dtype}};
     decoder->frequencies = rig_array(rig, DTYPE_F32, 1, head_width / 2);
     decoder->table = rig_array(rig, rig->dtype, DECODER_VOCABULARY, WIDTH);
     decoder->final_norm = rig_array(rig, rig->dtype, 1, WIDTH);

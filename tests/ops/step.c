@@ -41,5 +41,5 @@ Shape step_send(Rig *rig, Step *step)
     text_buffer_release(&input);
     *step = (Step){0};
     return (Shape){counts.rows, counts.short_sequences > 0, counts.sequences > counts.short_sequences,
-                   counts.prefix_groups > 0};
+                   .has_prefix_groups = counts.prefix_groups > 0};
 }

@@ -121,6 +121,11 @@ const Tensor *declare_wide_vector(Builder *b, const char *name, int32_t width)
     return vector;
 }
 
+void declare_unused(Builder *b)
+{
+    array_push(&b->model->manifest.unused_prefixes, scoped(b, "", ""));
+}
+
 Norm declare_norm(Builder *b, const char *name, int32_t width, float epsilon)
 {
     Norm norm = {add_weight(b, 1, width), epsilon};
@@ -317,21 +322,49 @@ void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm)
     add(b, (Op){OP_EXPERTS, label, .experts = experts});
 }
 
+Normed normalize(Builder *b, const char *name, const Tensor *in, float epsilon)
+{
+    Stream copy = {.residual = wide_activation(b, in->columns)};
+    ResidualUpdate update = advance(b, &copy, declare_norm(b, name, in->columns, epsilon));
+    add(b, (Op){OP_ADD_NORM, scoped(b, name, ""), .add_norm = {in, .starts_residual = true, .update = update}});
+    return copy.normed;
+}
+
+static const Tensor *add_pool(Builder *b, DType dtype, int32_t token_values)
+{
+    Tensor *pool = program_tensor(b->model->program, dtype, 0, b->placement.limits.page_tokens * token_values);
+    array_push(&b->model->kv_pools, pool);
+    return pool;
+}
+
 const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,
                      const Tensor *angles)
 {
-    int32_t page_values = 2 * spec.kv_heads * b->placement.limits.page_tokens * spec.head_width;
-    Tensor *pool = program_tensor(b->model->program, spec.kv_dtype, 0, page_values);
-    array_push(&b->model->kv_pools, pool);
     AttentionOp attention = {.spec = spec,
                              .qkv = qkv,
                              .query_norm = query_norm.weight,
                              .key_norm = key_norm.weight,
                              .norm_epsilon = query_norm.epsilon,
                              .rope_angles = angles,
-                             .kv = pool,
+                             .kv = add_pool(b, spec.kv_dtype, 2 * spec.kv_heads * spec.head_width),
                              .out = activation(b, spec.query_heads * spec.head_width)};
     add(b, (Op){OP_ATTENTION, scoped(b, "self_attn", ""), .attention = attention});
+    return attention.out;
+}
+
+const Tensor *attend_latent(Builder *b, AttentionSpec spec, const Tensor *queries, const Tensor *latents,
+                            Norm latent_norm, Linear expansion, const Tensor *angles)
+{
+    LatentAttentionOp attention = {.spec = spec,
+                                   .queries = queries,
+                                   .latents = latents,
+                                   .latent_norm = latent_norm.weight,
+                                   .norm_epsilon = latent_norm.epsilon,
+                                   .expansion = expansion.weight,
+                                   .rope_angles = angles,
+                                   .kv = add_pool(b, spec.kv_dtype, latent_entry_width(&spec)),
+                                   .out = activation(b, spec.query_heads * spec.latent.value_width)};
+    add(b, (Op){OP_LATENT_ATTENTION, scoped(b, "self_attn", ""), .latent_attention = attention});
     return attention.out;
 }
 

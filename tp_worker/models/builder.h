@@ -72,6 +72,8 @@ const Tensor *declare_tensor(Builder *b, DType dtype, int32_t rows, int32_t colu
 void declare_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target, int32_t target_row);
 /* The stored vector NAME, as f32. */
 const Tensor *declare_wide_vector(Builder *b, const char *name, int32_t width);
+/* The checkpoint may hold tensors in this scope, which are left unread. */
+void declare_unused(Builder *b);
 
 Norm declare_norm(Builder *b, const char *name, int32_t width, float epsilon);
 /* Column-parallel: several projections of one input, stacked. */
@@ -95,8 +97,12 @@ void sum_into(Builder *b, Stream *stream, const char *label, const Tensor *parti
 void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm next_norm);
 /* The same for a mixture of experts, whose outputs it fills in. */
 void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm);
+/* An RMS norm of an activation that is not the stream, by the weight NAME.weight. */
+Normed normalize(Builder *b, const char *name, const Tensor *in, float epsilon);
 /* The norms have no weights in a model without them. */
 const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,
                      const Tensor *angles);
+const Tensor *attend_latent(Builder *b, AttentionSpec spec, const Tensor *queries, const Tensor *latents,
+                            Norm latent_norm, Linear expansion, const Tensor *angles);
 /* The head. */
 void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary);

@@ -3,9 +3,12 @@
 #include <math.h>
 
 #include "tp_worker/models/feed_forward.h"
+#include "tp_worker/models/latent_attention.h"
 
 static AttentionSpec attention_spec(const Builder *b, const ModelConfig *config)
 {
+    if (config->latent.width)
+        return latent_attention_spec(b, config);
     return (AttentionSpec){.query_heads = share_heads(b, config->query_heads, 1).padded,
                            .kv_heads = share_heads(b, config->kv_heads, 1).padded,
                            .head_width = config->head_width,
@@ -37,7 +40,7 @@ static Norm head_norm(Builder *b, const ModelConfig *config, const char *name)
     return config->has_head_norms ? declare_norm(b, name, config->head_width, config->norm_epsilon) : (Norm){0};
 }
 
-static void self_attention(Builder *b, const ModelConfig *config, Stream *stream, const Tensor *angles)
+static const Tensor *grouped_attention(Builder *b, const ModelConfig *config, Normed in, const Tensor *angles)
 {
     Share queries = share_heads(b, config->query_heads, config->head_width);
     Share keys = share_heads(b, config->kv_heads, config->head_width);
@@ -46,10 +49,16 @@ static void self_attention(Builder *b, const ModelConfig *config, Stream *stream
         declare_stacked(b, "self_attn.qkv_proj", parts, COUNT_OF(parts), config->hidden_width, config->has_qkv_bias);
     Norm query_norm = head_norm(b, config, "self_attn.q_norm");
     Norm key_norm = head_norm(b, config, "self_attn.k_norm");
-    Linear output = declare_partial(b, "self_attn.o_proj", config->hidden_width, queries, config->has_output_bias);
+    return attend(b, attention_spec(b, config), project(b, in, qkv), query_norm, key_norm, angles);
+}
 
-    const Tensor *heads = project(b, stream->normed, qkv);
-    const Tensor *mixed = attend(b, attention_spec(b, config), heads, query_norm, key_norm, angles);
+static void self_attention(Builder *b, const ModelConfig *config, Stream *stream, const Tensor *angles)
+{
+    const Tensor *mixed = config->latent.width ? latent_attention(b, config, stream->normed, angles)
+                                               : grouped_attention(b, config, stream->normed, angles);
+    Share values =
+        share_heads(b, config->query_heads, config->latent.width ? config->latent.value_width : config->head_width);
+    Linear output = declare_partial(b, "self_attn.o_proj", config->hidden_width, values, config->has_output_bias);
     project_into(b, stream, mixed, output, layer_norm(b, config, "post_attention_layernorm"));
 }
 
@@ -67,6 +76,10 @@ void decoder_record(Builder *b, const ModelConfig *config)
         self_attention(b, config, &stream, angles);
         enter_mlp(b, &stream);
         feed_forward(b, config, layer, &stream, input_norm(b, config, layer + 1));
+    }
+    for (int32_t layer = 0; layer < config->draft_layer_count; layer++) {
+        enter_layer(b, config->layer_count + layer);
+        declare_unused(b);
     }
     builder_leave(b);
 

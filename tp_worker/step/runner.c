@@ -245,7 +245,7 @@ static bool warm_up(Runner *runner, Error *error)
     const RunnerConfig *config = &runner->config;
     const Flight *flight = &runner->flights[0];
     const BatchLimits *limits = &runner->batch->limits;
-    Shape large = {MIN(WARM_UP_ROWS, limits->rows), true, true, config->groups_prefixes};
+    Shape large = {MIN(WARM_UP_ROWS, limits->rows), true, true, .has_prefix_groups = config->groups_prefixes};
     size_t bytes = step_plan_pack(&(StepPlan){0}, limits, (StepInput *)flight->staging->input);
     return upload_input(runner, flight, 0, bytes, error) && run(runner, runner->forward, large, NULL, error) &&
            warm_up_head(runner, flight, error) &&

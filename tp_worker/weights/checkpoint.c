@@ -177,11 +177,19 @@ static bool is_derived(const char *name)
            text_ends_with(text, TEXT(".rotary_emb.sin_cached"));
 }
 
-static bool refuse_leftovers(const Checkpoint *checkpoint, Error *error)
+static bool is_unused(const Manifest *manifest, const char *name)
+{
+    for (size_t i = 0; i < manifest->unused_prefixes.count; i++)
+        if (text_starts_with(text_of(name), text_of(manifest->unused_prefixes.items[i])))
+            return true;
+    return false;
+}
+
+static bool refuse_leftovers(const Checkpoint *checkpoint, const Manifest *manifest, Error *error)
 {
     for (size_t i = 0; i < checkpoint->entries.count; i++) {
         const Entry *entry = &checkpoint->entries.items[i];
-        if (!entry->is_wanted && !is_derived(entry->tensor->name))
+        if (!entry->is_wanted && !is_derived(entry->tensor->name) && !is_unused(manifest, entry->tensor->name))
             return error_set(error, ERROR_BAD_REQUEST,
                              "%s: The tensor %s has no place in the model that config.json describes.",
                              entry->tensor->file->path, entry->tensor->name);
@@ -193,7 +201,7 @@ Checkpoint *checkpoint_open(const char *folder, const Manifest *manifest, Error 
 {
     Checkpoint *checkpoint = NEW(Checkpoint);
     if (add_files(checkpoint, folder, error) && sort_entries(checkpoint, error) &&
-        match_slices(checkpoint, folder, manifest, error) && refuse_leftovers(checkpoint, error))
+        match_slices(checkpoint, folder, manifest, error) && refuse_leftovers(checkpoint, manifest, error))
         return checkpoint;
     checkpoint_close(checkpoint);
     return NULL;

@@ -36,6 +36,7 @@ typedef struct {
     Arena arena; /* names and constants */
     ARRAY(Weight) weights;
     ARRAY(WeightSlice) slices;
+    ARRAY(const char *) unused_prefixes; /* of the names of stored tensors that are expected, and not wanted */
 } Manifest;
 
 void manifest_release(Manifest *manifest);

@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/simd/attend.h"
 #include "kernels/cpu/simd/logits.h"
+#include "kernels/cpu/simd/matrix.h"
 #include "kernels/cpu/simd/multiply.h"
 #include "kernels/cpu/simd/rows.h"
 
@@ -14,6 +15,8 @@ const Routines LEVEL_ROUTINES = {
     .rotate = rotate,
     .pack = pack,
     .multiply = multiply,
+    .combine_rows = combine_rows,
+    .dot_rows = dot_rows,
     .attend = attend,
     .temper = temper,
     .measure_above = measure_above,
