@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include "common/arithmetic.h"
+#include "common/cgroup.h"
 #include "common/file.h"
 
 /* Bridges the gap between two ops of a step, and is over within about 100 microseconds. */
@@ -34,23 +35,11 @@ static cpu_set_t allowed_cores(void)
     return cores;
 }
 
-/* The file holds "QUOTA PERIOD", or "max PERIOD". */
-static long quota_in_cores(void)
-{
-    TextBuffer limit = {0};
-    file_read_text("/sys/fs/cgroup/cpu.max", &limit, &(Error){0});
-    char *rest;
-    long quota = strtol(text_buffer_view(&limit).bytes, &rest, 10);
-    long period = strtol(rest, NULL, 10);
-    text_buffer_release(&limit);
-    return quota > 0 && period > 0 ? DIVIDE_UP(quota, period) : INT32_MAX;
-}
-
 int32_t machine_core_count(void)
 {
     cpu_set_t cores = allowed_cores();
-    long quota = quota_in_cores();
-    return (int32_t)MIN(CPU_COUNT(&cores), quota);
+    int32_t quota = cgroup_core_quota("");
+    return MIN(CPU_COUNT(&cores), quota);
 }
 
 uint64_t machine_core_set(void)

@@ -1,6 +1,8 @@
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "bench/bench.h"
 #include "common/log.h"
@@ -33,8 +35,19 @@ static int print_page(void (*write_page)(TextBuffer *))
     return status;
 }
 
+/* A socket would otherwise take a closed stream's number, and be written to as the log or replaced in a child. */
+static void open_missing_streams(void)
+{
+    int descriptor = open("/dev/null", O_RDWR);
+    while (descriptor >= 0 && descriptor <= STDERR_FILENO)
+        descriptor = dup(descriptor);
+    if (descriptor >= 0)
+        close(descriptor);
+}
+
 static int serve_command(int count, char **arguments)
 {
+    open_missing_streams();
     Options options;
     Error error;
     int status = EXIT_USAGE;

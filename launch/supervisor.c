@@ -13,6 +13,7 @@
 #include "common/arithmetic.h"
 #include "common/clock.h"
 #include "common/memory.h"
+#include "tokenizer_proc/tokenizer_proc.h"
 
 #define NEVER INT64_MAX
 #define FAREWELL_NS (3 * NS_PER_SECOND) /* for the tokenizer process to fail its open requests */
@@ -23,7 +24,7 @@ enum {
     SETTLE_MICROSECONDS = 100000,
 };
 
-static const int stop_signals[] = {SIGTERM, SIGINT, SIGUSR1};
+static const int stop_signals[] = {SIGTERM, SIGINT, SIGUSR1, SIGHUP};
 
 typedef struct {
     Supervised given;
@@ -41,12 +42,20 @@ static void exit_cleanly(int signal)
     _exit(EXIT_SUCCESS);
 }
 
+/* nohup has SIGHUP ignored, and then it stays so. */
+static bool is_heeded(int signal)
+{
+    struct sigaction action;
+    return signal != SIGHUP || sigaction(signal, NULL, &action) != 0 || action.sa_handler != SIG_IGN;
+}
+
 void supervisor_exit_on_signals(void)
 {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGCHLD, SIG_DFL); /* if it were inherited as ignored, children would leave no status */
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
-        signal(stop_signals[i], exit_cleanly);
+        if (is_heeded(stop_signals[i]))
+            signal(stop_signals[i], exit_cleanly);
 }
 
 static sigset_t watched_signals(void)
@@ -55,7 +64,8 @@ static sigset_t watched_signals(void)
     sigemptyset(&set);
     sigaddset(&set, SIGCHLD);
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
-        sigaddset(&set, stop_signals[i]);
+        if (is_heeded(stop_signals[i]))
+            sigaddset(&set, stop_signals[i]);
     return set;
 }
 
@@ -100,6 +110,20 @@ static void start_serving(Supervisor *supervisor)
     supervisor->given.on_ready(supervisor->given.context);
 }
 
+static void expect_exits_within(Supervisor *supervisor, int64_t seconds)
+{
+    int64_t deadline_ns = clock_now_ns() + seconds * NS_PER_SECOND;
+    supervisor->exit_deadline_ns = MIN(supervisor->exit_deadline_ns, deadline_ns);
+}
+
+/* The tokenizer process times the drain, but it may itself be stopped or stuck. */
+static void order_drain(Supervisor *supervisor)
+{
+    child_signal(supervisor->given.tokenizer, SIGTERM);
+    child_signal(supervisor->given.tokenizer, SIGCONT);
+    expect_exits_within(supervisor, TOKENIZER_DRAIN_SECONDS + EXIT_SECONDS);
+}
+
 /* Another node only asks for it: draining starts at the tokenizer process. */
 static void drain(Supervisor *supervisor)
 {
@@ -107,7 +131,7 @@ static void drain(Supervisor *supervisor)
     if (tokenizer && state_of(supervisor) == NODE_STATE(STARTING))
         supervisor->cut_off_ns = 0;
     else if (tokenizer && state_of(supervisor) == NODE_STATE(SERVING))
-        child_signal(tokenizer, SIGTERM);
+        order_drain(supervisor);
     advance(supervisor, NODE_STATE(DRAINING));
 }
 
@@ -160,8 +184,7 @@ static bool reap_children(Supervisor *supervisor, Error *error)
         if (!child_check_status(child, error))
             return false;
         drain(supervisor);
-        if (supervisor->exit_deadline_ns == NEVER)
-            supervisor->exit_deadline_ns = clock_now_ns() + EXIT_SECONDS * NS_PER_SECOND;
+        expect_exits_within(supervisor, EXIT_SECONDS);
     }
     return true;
 }

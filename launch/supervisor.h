@@ -1,8 +1,8 @@
 /* Watches a node's processes and the other nodes, from their start until all have ended. It never touches CUDA or a
  * request.
  *
- * SIGTERM, SIGINT or SIGUSR1, on any node, drains the whole deployment; a second SIGINT cuts that short. The death of
- * any process, on any node, ends all the others. */
+ * SIGTERM, SIGINT, SIGUSR1 or SIGHUP, on any node, drains the whole deployment; a second SIGINT cuts that short. The
+ * death of any process, on any node, ends all the others. */
 #pragma once
 
 #include "launch/child.h"

@@ -14,7 +14,6 @@
 enum {
     QUICK_THREADS = 2,
     BULK_THREADS = 4,
-    DRAIN_SECONDS = 60,
 };
 
 /* For the last errors to reach their clients. The launcher kills a process that lingers. */
@@ -86,7 +85,7 @@ static void on_deadline(evutil_socket_t descriptor, short events, void *context)
         return;
     }
     log_warning("Giving up on %zu requests after draining for %d s.", http_server_open_exchanges(process->http),
-                DRAIN_SECONDS);
+                TOKENIZER_DRAIN_SECONDS);
     fail_calls_and_stop(process, "The server shut down before the request had finished.");
 }
 
@@ -102,7 +101,7 @@ static void on_signal(evutil_socket_t signals, short events, void *context)
     } else if (!process->is_stopping) {
         if (process->service.call_count)
             log_info("Finishing %zu open requests before stopping.", process->service.call_count);
-        begin_stopping(process, (struct timeval){.tv_sec = DRAIN_SECONDS});
+        begin_stopping(process, (struct timeval){.tv_sec = TOKENIZER_DRAIN_SECONDS});
     }
 }
 

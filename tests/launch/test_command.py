@@ -49,6 +49,7 @@ def test_wrong_command(arguments, text):
         (["--tp", 2, "--nnodes", 2, "--node-rank", 2, "--dist-init-addr", "127.0.0.1:1"], "--node-rank"),
         (["--tp", 4, "--nnodes", 3, "--dist-init-addr", "127.0.0.1:1"], "--nnodes"),
         (["--tp", 2, "--nnodes", 2, "--dist-init-addr", "::1:2000"], "[IPV6]:PORT"),
+        (["--attention-backend", "hoper"], "hoper"),
         (["--host", "192.0.2.1"], "--host: Cannot listen"),
     ],
 )
@@ -100,6 +101,10 @@ def test_printed_curl_line_works(serve):
     environment = {**os.environ, "API_KEY": "it's $secret", "no_proxy": "*"}
     reply = subprocess.run(["sh", "-c", command], capture_output=True, env=environment, check=True)
     assert "Paris" in json.loads(reply.stdout)["choices"][0]["message"]["content"]
+
+
+def test_standard_input_and_output_may_be_closed(deployment):
+    answer(deployment.add(prefix=("sh", "-c", 'exec "$@" <&- >&-', "sh")).wait_ready())
 
 
 def test_ready_descriptor_gets_the_url(deployment):

@@ -98,6 +98,7 @@ def test_stalled_rank_is_named_and_ends_every_node(deployment, launcher):
 DRAINS = {
     "SIGTERM": ("local", lambda servers: servers[0].process.terminate()),
     "SIGINT": ("local", lambda servers: os.killpg(servers[0].process.pid, signal.SIGINT)),
+    "SIGHUP to the group": ("local", lambda servers: os.killpg(servers[0].process.pid, signal.SIGHUP)),
     "SIGTERM to the group": ("local", lambda servers: os.killpg(servers[0].process.pid, signal.SIGTERM)),
     "SIGTERM to node 0": ("nodes", lambda servers: servers[0].process.terminate()),
     "SIGTERM to node 1": ("nodes", lambda servers: servers[1].process.terminate()),
@@ -123,6 +124,21 @@ def test_drain(deployment, way):
     assert_finished(stream)
     assert {server.wait() for server in deployment.servers} == {0}
     deployment.wait_gone()
+
+
+def test_nohup_keeps_a_hangup_from_stopping_the_server(deployment):
+    server = deployment.add(prefix=("nohup",)).wait_ready()
+    os.killpg(server.process.pid, signal.SIGHUP)
+    answer(server)
+    assert server.stop() == 0
+    assert "Received SIGTERM" in server.log
+    assert "SIGHUP" not in server.log
+
+
+def test_stopped_tokenizer_does_not_hold_up_a_drain(deployment):
+    deployment.start("local").find("tokenizer").suspend()
+    deployment.front.process.terminate()
+    assert deployment.wait_gone() == [0]
 
 
 def test_second_interrupt_stops_at_once(deployment):
