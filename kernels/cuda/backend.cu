@@ -200,12 +200,27 @@ static bool find_device(int index, cudaDeviceProp &device, Error *error)
                      device.name, device.major, device.minor);
 }
 
+static __global__ void probe_kernel()
+{
+}
+
+/* A newer card may be running code made for sm_80, in which wait_for_previous() does nothing. */
+static bool inspect_code(Context &context, Error *error)
+{
+    cudaFuncAttributes code;
+    if (!cuda_check(cudaFuncGetAttributes(&code, probe_kernel),
+                    "load this build's code for the GPU (see SLUICE_CUDA_ARCHITECTURES)", error))
+        return false;
+    context.starts_early = code.ptxVersion >= 90;
+    return true;
+}
+
 static bool open_device(CudaBackend &cuda, Error *error)
 {
     cudaDeviceProp device;
     Context &context = cuda.executor.context;
     if (!find_device(cuda.config.device_index, device, error) ||
-        !cuda_check(cudaSetDevice(cuda.config.device_index), "open the GPU", error) ||
+        !cuda_check(cudaSetDevice(cuda.config.device_index), "open the GPU", error) || !inspect_code(context, error) ||
         !cuda_check(cudaStreamCreateWithFlags(&context.stream, cudaStreamNonBlocking), "create a stream", error))
         return false;
     for (cudaEvent_t &fence : cuda.fences)

@@ -16,6 +16,7 @@ struct Context {
     int generation; /* the compute capability, as 80 or 90 */
     int sm_count;
     size_t shared_bytes_max; /* for one block */
+    bool starts_early;       /* see launch() */
     bool deterministic;
     BatchLimits limits;
 };
@@ -55,7 +56,7 @@ bool launch(const Context &context, void (*kernel)(Parameters...), const Grid &g
 
     cudaLaunchAttribute attributes[2] = {};
     cudaLaunchConfig_t config = {grid.blocks, grid.threads, grid.shared_bytes, context.stream, attributes, 0};
-    if (context.generation >= 90) {
+    if (context.starts_early) {
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
     }

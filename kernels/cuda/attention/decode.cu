@@ -207,18 +207,19 @@ __device__ void decode_segments(const Arguments<T> &arguments, const typename Co
                     insert_new_token(slice.page, visible - 1, shared.heads);
                 attention.attend(slice.page.keys, slice.page.values, visible, arguments.layer.scale);
             }
-            __syncwarp();
             if (tokens <= PAGE_TOKENS)
                 break;
-            /* The products have consumed every read of the slice, so a copy cannot overtake one. */
+            copier.after_using_slice();
+            __syncwarp();
             refill();
         }
+        __syncwarp();
         attention.leave(ring[stage][warp].result);
         __syncthreads();
         if (next.tokens == 0)
             return finish_segment<true>(arguments, segment, ring[stage]);
 
-        copier.after_writing_slice();
+        copier.after_using_slice();
         new_head.load(next);
         finish_segment<false>(arguments, segment, ring[stage]);
         segment = next;

@@ -51,7 +51,7 @@ struct LaneCopier {
         __syncwarp();
     }
 
-    __device__ void after_writing_slice()
+    __device__ void after_using_slice()
     {
     }
 };
@@ -104,7 +104,8 @@ struct EngineCopier {
         phases ^= 1 << stage;
     }
 
-    __device__ void after_writing_slice()
+    /* Nothing else keeps the next copy from overtaking reads and writes that are still queued. */
+    __device__ void after_using_slice()
     {
         fence_async_proxy();
     }
