@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/arithmetic.h"
+#include "common/cgroup.h"
 #include "common/clock.h"
 #include "kernels/cpu/collectives.h"
 #include "kernels/cpu/cpu_ops.h"
@@ -32,7 +33,7 @@ static void destroy(Backend *backend)
 
 static void measure_memory(Backend *backend, size_t *free_bytes, size_t *total_bytes)
 {
-    MemoryBudget budget = host_memory_budget("");
+    MemoryBudget budget = cgroup_memory_budget("");
     size_t promised_bytes = host_memory_untouched_bytes(&cpu_of(backend)->memory);
     *free_bytes = budget.free_bytes - MIN(budget.free_bytes, promised_bytes);
     *total_bytes = budget.total_bytes;
@@ -233,6 +234,11 @@ Backend *cpu_backend_create_at(CpuLevel level, const BackendConfig *config, Erro
 
 Backend *cpu_backend_create(const BackendConfig *config, Error *error)
 {
+    if (config->attention_backend && strcmp(config->attention_backend, "cpu") != 0) {
+        error_write(error, ERROR_BAD_REQUEST, "--attention-backend %s cannot run on the CPU, which has one of its own.",
+                    config->attention_backend);
+        return NULL;
+    }
     CpuLevel level = CPU_LEVEL_COUNT - 1;
     while (!routines_at(level))
         level--;

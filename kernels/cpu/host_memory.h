@@ -17,12 +17,3 @@ void host_memory_release_all(HostMemory *memory);
 
 /* Allocated, but not yet counted by the system as used. */
 size_t host_memory_untouched_bytes(const HostMemory *memory);
-
-typedef struct {
-    size_t free_bytes;
-    size_t total_bytes;
-} MemoryBudget;
-
-/* The least that the host and this process's control groups allow, with file cache counted as free. `root` is put
- * before /proc and /sys, and is "" outside tests. */
-MemoryBudget host_memory_budget(const char *root);
