@@ -141,10 +141,10 @@ static const Family *find_family(const Json *model, Error *error)
     return NULL;
 }
 
-static bool refuse_unsupported(const Json *model, Error *error)
+static bool refuse_unsupported(const Json *model, const Options *options, Error *error)
 {
     const Json *quantization = json_get(model, "quantization_config");
-    if (quantization) {
+    if (quantization && !options->dry_run) {
         Text method = json_text(json_get(quantization, "quant_method"));
         return error_set(error, ERROR_UNSUPPORTED,
                          "The checkpoint is quantized (quantization_config, method \"%.*s\"). Only bfloat16, float16 "
@@ -353,7 +353,8 @@ static bool read_model(ModelConfig *config, const Json *model, const Options *op
         return false;
     *config = family->defaults;
     config->expert_parts = MAX(options->ep_size, 1);
-    return refuse_unsupported(model, error) && read_shapes(config, family, model, error) &&
+    config->is_quantized = json_get(model, "quantization_config") != NULL;
+    return refuse_unsupported(model, options, error) && read_shapes(config, family, model, error) &&
            read_layer_options(config, family, model, error) && read_dtype(config, model, options->dtype, error) &&
            expert_config_read(&config->experts, model, config->layer_count, config->mlp_width, error) &&
            read_context(config, family, model, options->context_length, error) &&

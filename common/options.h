@@ -78,6 +78,9 @@ typedef struct {
     int32_t tp_size;
     int32_t dp_size;
     int32_t ep_size;
+    bool enable_dp_attention; /* dp_size then counts the shards of one instance, not instances */
+    bool enable_two_batch_overlap;
+    int32_t two_batch_min_tokens;
     const char *load_balance_method; /* auto (cached prefix, then load), round_robin, total_requests, total_tokens */
     int32_t base_gpu_id;
     int32_t gpu_id_step;
@@ -96,6 +99,8 @@ typedef struct {
 
     /* Command */
     const char *config;
+    bool dry_run;
+    int32_t dry_run_gpu_gib;
     bool wants_help; /* nothing else was checked */
 
     /* Not flags */
@@ -111,6 +116,16 @@ void options_set_defaults(Options *options);
  * Call options_release whether or not it succeeds. */
 bool options_parse(Options *options, int count, char *const *arguments, Error *error);
 void options_release(Options *options);
+
+static inline int32_t options_shard_count(const Options *options)
+{
+    return options->enable_dp_attention ? options->dp_size : 1;
+}
+
+static inline int32_t options_instance_count(const Options *options)
+{
+    return options->enable_dp_attention ? 1 : options->dp_size;
+}
 
 LogLevel options_log_level(const Options *options);
 

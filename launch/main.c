@@ -8,8 +8,10 @@
 #include "common/log.h"
 #include "common/options.h"
 #include "launch/child.h"
+#include "launch/hub/hub.h"
 #include "launch/role.h"
 #include "launch/serve.h"
+#include "tp_worker/dry_run.h"
 
 static const char usage[] = "Sluice serves large language models over SGLang's and OpenAI's HTTP APIs.\n"
                             "\n"
@@ -45,6 +47,23 @@ static void open_missing_streams(void)
         close(descriptor);
 }
 
+static int dry_run(const Options *options)
+{
+    log_start("sluice", options_log_level(options));
+    Error error;
+    TextBuffer plan = {0};
+    char *folder = hub_resolve(
+        &(HubRequest){options->model_path, options->revision, options->download_dir, .needs_weights = false}, &error);
+    int status = EXIT_FAILURE;
+    if (folder && dry_run_write(options, folder, &plan, &error))
+        status = print(plan.bytes);
+    else
+        log_error("%s", error.message);
+    text_buffer_release(&plan);
+    free(folder);
+    return status;
+}
+
 static int serve_command(int count, char **arguments)
 {
     open_missing_streams();
@@ -55,6 +74,8 @@ static int serve_command(int count, char **arguments)
         log_error("%s", error.message);
     else if (options.wants_help)
         status = print_page(options_write_help);
+    else if (options.dry_run)
+        status = dry_run(&options);
     else
         status = serve(&options, count, arguments);
     options_release(&options);

@@ -36,8 +36,9 @@ static bool check_mpi_job(const Options *options, const Node *node, int64_t work
     if (node->count == worker_count && node->rank < node->count)
         return true;
     return error_set(error, ERROR_BAD_REQUEST,
-                     "MPI started %d ranks, but --tp-size %d with --dp-size %d needs %ld: one rank for each worker.",
-                     node->count, options->tp_size, options->dp_size, worker_count);
+                     "MPI started %d ranks, but --tp-size %d with --dp-size %d %sneeds %ld: one rank for each worker.",
+                     node->count, options->tp_size, options->dp_size,
+                     options->enable_dp_attention ? "and --enable-dp-attention " : "", worker_count);
 }
 
 static bool check_node_flags(const Options *options, int64_t worker_count, Error *error)
@@ -70,7 +71,7 @@ bool node_locate(const Options *options, Node *node, Error *error)
         node->uses_mpi = true;
     }
 
-    int64_t worker_count = (int64_t)options->tp_size * options->dp_size;
+    int64_t worker_count = (int64_t)options->tp_size * options_instance_count(options);
     if (worker_count > NODES_MAX)
         return error_set(error, ERROR_BAD_REQUEST, "--tp-size %d with --dp-size %d makes %ld workers; the limit is %d.",
                          options->tp_size, options->dp_size, worker_count, NODES_MAX);

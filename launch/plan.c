@@ -16,7 +16,7 @@ static bool spans_nodes(const Options *options, const Node *node, int32_t instan
 
 static bool has_remote_scheduler(const Options *options, const Node *node)
 {
-    return node_of(node, (options->dp_size - 1) * options->tp_size) != 0;
+    return node_of(node, (options_instance_count(options) - 1) * options->tp_size) != 0;
 }
 
 PlanListeners plan_listeners(const Options *options, const Node *node)

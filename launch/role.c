@@ -6,6 +6,7 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include "common/limits.h"
 #include "common/memory.h"
 #include "launch/channel.h"
 #include "launch/lifeline.h"
@@ -82,7 +83,7 @@ static Topology topology_of(const Pb__Assignment *assignment, const Options *opt
         .model_folder = assignment->model_folder,
         .tokenizer_folder = assignment->tokenizer_folder,
         .instance = assignment->instance,
-        .instance_count = options->dp_size,
+        .instance_count = options_instance_count(options),
         .rank = assignment->rank,
         .rank_count = options->tp_size,
         .device_index = assignment->device_index,
@@ -107,18 +108,28 @@ static void pose_as_own_host(const Topology *topology)
         setenv("NCCL_SOCKET_IFNAME", "lo", false);
 }
 
+/* Overlapped kernels leave NCCL only so many SMs. */
+static void confine_collectives(void)
+{
+    char blocks[16];
+    snprintf(blocks, sizeof blocks, "%d", OVERLAP_COLLECTIVE_BLOCKS);
+    setenv("NCCL_MAX_CTAS", blocks, false);
+}
+
 static bool run_worker(const Options *options, const Topology *topology, MpiJob *job, Error *error)
 {
     Peers *peers = NULL;
     if (topology->rank_count > 1) {
         if (topology->device_shares > 1)
             pose_as_own_host(topology);
+        if (options->enable_two_batch_overlap)
+            confine_collectives();
         peers = job->world ? job->module->split(job->world, topology->instance, error)
                            : zmq_peers_create(topology, options->dist_timeout, error);
         if (!peers)
             return false;
     }
-    bool ok = tp_worker_run(options, topology, peers, error);
+    bool ok = tp_worker_run(options, topology, peers);
     if (peers)
         peers->destroy(peers);
     /* Leaving MPI waits for all ranks, which after a failure would be for ever. */
@@ -158,10 +169,10 @@ int role_main(const char *name)
     log_start(name, LOG_LEVEL_INFO);
     Arena arena = {0};
     MpiJob job = {0};
-    Error error;
+    Error error = {0}; /* a worker logs its own */
     const Pb__Assignment *assignment = receive_assignment(&job, &arena, &error);
     bool ok = assignment && carry_out(name, assignment, &job, &error);
-    if (!ok)
+    if (!ok && error.kind != ERROR_NONE)
         log_error("%s", error.message);
     arena_release(&arena);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;

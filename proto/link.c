@@ -17,7 +17,7 @@
 #include "proto/message.h"
 
 enum {
-    PROTOCOL_VERSION = 1,
+    PROTOCOL_VERSION = 2,
     LINGER_MS = 500,
     RECONNECT_MS = 20,
     WAIT_LINKS_MAX = 8,
@@ -189,7 +189,7 @@ bool link_send(Link *link, int32_t peer, const ProtobufCMessage *message, Error 
     return pack_frame(link, &frame, message, error) && send_frame(link, peer, &frame, error);
 }
 
-bool link_broadcast(Link *link, const ProtobufCMessage *message, Error *error)
+bool link_broadcast(Link *link, int32_t first_peer, int32_t peer_count, const ProtobufCMessage *message, Error *error)
 {
     zmq_msg_t packed;
     CHECK(link->peers);
@@ -197,7 +197,7 @@ bool link_broadcast(Link *link, const ProtobufCMessage *message, Error *error)
         return false;
     bool ok = true;
     /* One peer that has left must not keep the others from hearing, say, that they are to shut down. */
-    for (int32_t peer = 0; peer < link->peer_count; peer++) {
+    for (int32_t peer = first_peer; peer < first_peer + peer_count; peer++) {
         zmq_msg_t shared;
         zmq_msg_init(&shared);
         zmq_msg_copy(&shared, &packed);

@@ -36,8 +36,8 @@ void link_close(Link *link);
 
 /* Never blocks. The binder can send only to peers that it has heard from. */
 bool link_send(Link *link, int32_t peer, const ProtobufCMessage *message, Error *error);
-/* To every peer, packing the message once. */
-bool link_broadcast(Link *link, const ProtobufCMessage *message, Error *error);
+/* To a run of peers, packing the message once. */
+bool link_broadcast(Link *link, int32_t first_peer, int32_t peer_count, const ProtobufCMessage *message, Error *error);
 bool link_send_bytes(Link *link, int32_t peer, const void *bytes, size_t length, Error *error);
 
 /* Never blocks. What is received lives in `arena`. `peer` may be NULL. */

@@ -15,37 +15,37 @@ enum {
     EXPECTED_GROWTH_TOKENS_MAX = 4096, /* many requests allow the whole context, and use little of it */
 };
 
-void admission_note_shortage(Scheduler *scheduler)
+void admission_note_shortage(Shard *shard)
 {
-    scheduler->reserve_share = MIN(scheduler->reserve_share + RESERVE_SHARE_RISE, 1.0);
+    shard->reserve_share = MIN(shard->reserve_share + RESERVE_SHARE_RISE, 1.0);
 }
 
-void admission_note_completion(Scheduler *scheduler)
+void admission_note_completion(Shard *shard)
 {
-    scheduler->reserve_share = MAX(scheduler->reserve_share - RESERVE_SHARE_FALL, RESERVE_SHARE_MIN);
+    shard->reserve_share = MAX(shard->reserve_share - RESERVE_SHARE_FALL, RESERVE_SHARE_MIN);
 }
 
-static int32_t pages_for(const Scheduler *scheduler, int64_t token_count)
+static int32_t pages_for(const Shard *shard, int64_t token_count)
 {
-    return (int32_t)DIVIDE_UP(token_count, scheduler->page_tokens);
+    return (int32_t)DIVIDE_UP(token_count, shard->scheduler->page_tokens);
 }
 
-static int32_t pages_to_reserve(const Scheduler *scheduler, const Request *request, int32_t held_pages)
+static int32_t pages_to_reserve(const Shard *shard, const Request *request, int32_t held_pages)
 {
-    int32_t growth = MIN(pages_for(scheduler, request_row_limit(request)) - held_pages,
-                         pages_for(scheduler, EXPECTED_GROWTH_TOKENS_MAX));
-    return growth - (int32_t)(growth * (1.0 - scheduler->reserve_share));
+    int32_t growth =
+        MIN(pages_for(shard, request_row_limit(request)) - held_pages, pages_for(shard, EXPECTED_GROWTH_TOKENS_MAX));
+    return growth - (int32_t)(growth * (1.0 - shard->reserve_share));
 }
 
 /* The longest-prefix policy */
 
-static void estimate_hit(const Scheduler *scheduler, Request *request)
+static void estimate_hit(const Shard *shard, Request *request)
 {
-    if (request->has_run || scheduler->now_ns - request->arrival_ns >= OVERDUE_NS) {
+    if (request->has_run || shard->scheduler->now_ns - request->arrival_ns >= OVERDUE_NS) {
         request->estimated_hit_pages = INT32_MAX;
-    } else if (scheduler->now_ns >= request->estimate_expiry_ns) {
-        request->estimated_hit_pages = page_pool_match(scheduler->pool, request_reusable_prefix(request)).page_count;
-        request->estimate_expiry_ns = scheduler->now_ns + ESTIMATE_LIFE_NS;
+    } else if (shard->scheduler->now_ns >= request->estimate_expiry_ns) {
+        request->estimated_hit_pages = page_pool_match(shard->pool, request_reusable_prefix(request)).page_count;
+        request->estimate_expiry_ns = shard->scheduler->now_ns + ESTIMATE_LIFE_NS;
     }
 }
 
@@ -63,62 +63,62 @@ static int compare_by_hit(const void *left, const void *right)
 static void order_by_hit(Admission *admission)
 {
     for (size_t i = 0; i < admission->candidate_count; i++)
-        estimate_hit(admission->scheduler, admission->candidates[i]);
+        estimate_hit(admission->shard, admission->candidates[i]);
     qsort(admission->candidates, admission->candidate_count, sizeof *admission->candidates, compare_by_hit);
 }
 
 /* One step's pass */
 
 /* The running request that `request` may push out, if any. */
-static Request *find_outranked(const Scheduler *scheduler, const Request *request)
+static Request *find_outranked(const Shard *shard, const Request *request)
 {
-    Request *last = TAILQ_LAST(&scheduler->running, RequestQueue);
-    return last && last->priority < request->priority && !scheduler->draining_count ? last : NULL;
+    Request *last = TAILQ_LAST(&shard->running, RequestQueue);
+    return last && last->priority < request->priority && !shard->draining_count ? last : NULL;
 }
 
 static void count_reserve(Admission *admission)
 {
-    const Scheduler *scheduler = admission->scheduler;
+    const Shard *shard = admission->shard;
     admission->reserved_pages = 0;
-    for (Request *request = TAILQ_FIRST(&scheduler->running); request; request = TAILQ_NEXT(request, queue_entry))
-        admission->reserved_pages += pages_to_reserve(scheduler, request, (int32_t)request->table.pages.count);
+    for (Request *request = TAILQ_FIRST(&shard->running); request; request = TAILQ_NEXT(request, queue_entry))
+        admission->reserved_pages += pages_to_reserve(shard, request, (int32_t)request->table.pages.count);
 }
 
 void admission_gather(Admission *admission)
 {
-    const Scheduler *scheduler = admission->scheduler;
-    Request *request = TAILQ_FIRST(&scheduler->waiting);
-    if (!request || (!scheduler->free_slots.count && !find_outranked(scheduler, request)))
+    const Shard *shard = admission->shard;
+    Request *request = TAILQ_FIRST(&shard->waiting);
+    if (!request || (!shard->free_slots.count && !find_outranked(shard, request)))
         return;
     for (; request && admission->candidate_count < ADMISSION_CANDIDATES_MAX; request = TAILQ_NEXT(request, queue_entry))
-        if (!state_awaits_grammar(scheduler, request))
+        if (!state_awaits_grammar(request))
             admission->candidates[admission->candidate_count++] = request;
-    if (strcmp(scheduler->options->schedule_policy, "lpm") == 0)
+    if (strcmp(shard->scheduler->options->schedule_policy, "lpm") == 0)
         order_by_hit(admission);
     count_reserve(admission);
 }
 
 static bool try_to_start(Admission *admission, Request *request, PrefixMatch match)
 {
-    Scheduler *scheduler = admission->scheduler;
-    int32_t page_count = pages_for(scheduler, request_known_tokens(request));
-    int64_t reserved = admission->reserved_pages + pages_to_reserve(scheduler, request, page_count);
+    Shard *shard = admission->shard;
+    int32_t page_count = pages_for(shard, request_known_tokens(request));
+    int64_t reserved = admission->reserved_pages + pages_to_reserve(shard, request, page_count);
     int64_t needed = page_count - match.page_count + match.idle_count + reserved;
-    if (!scheduler->free_slots.count || needed > page_pool_available_count(scheduler->pool))
+    if (!shard->free_slots.count || needed > page_pool_available_count(shard->pool))
         return false;
     admission->reserved_pages = reserved;
-    state_start(scheduler, request, match);
+    state_start(shard, request, match);
     return true;
 }
 
 Request *admission_start_next(Admission *admission, const Request *rival)
 {
-    Scheduler *scheduler = admission->scheduler;
+    Shard *shard = admission->shard;
     while (admission->next < admission->candidate_count) {
         Request *request = admission->candidates[admission->next];
         if (rival && request->priority <= rival->priority)
             break;
-        PrefixMatch match = page_pool_match(scheduler->pool, request_reusable_prefix(request));
+        PrefixMatch match = page_pool_match(shard->pool, request_reusable_prefix(request));
         if (match.more_is_promised) {
             admission->next++;
             continue;
@@ -128,22 +128,22 @@ Request *admission_start_next(Admission *admission, const Request *rival)
             return request;
         }
         /* Nobody passes a request that lacks room, or a long prompt could wait for ever. */
-        Request *victim = find_outranked(scheduler, request);
+        Request *victim = find_outranked(shard, request);
         if (!victim)
             break;
-        state_preempt(scheduler, victim);
+        state_preempt(shard, victim);
         count_reserve(admission);
     }
     return NULL;
 }
 
-void admission_trim_queue(Scheduler *scheduler)
+void admission_trim_queue(Shard *shard)
 {
-    int32_t limit = scheduler->options->max_queued_requests;
-    while (limit > 0 && scheduler->unstarted_count > limit) {
-        Request *last = TAILQ_LAST(&scheduler->waiting, RequestQueue);
+    int32_t limit = shard->scheduler->options->max_queued_requests;
+    while (limit > 0 && shard->unstarted_count > limit) {
+        Request *last = TAILQ_LAST(&shard->waiting, RequestQueue);
         while (last->has_run)
             last = TAILQ_PREV(last, RequestQueue, queue_entry);
-        state_finish(scheduler, last, NULL, PB__FINISH__REASON__QUEUE_FULL, "The request queue is full.");
+        state_finish(shard, last, NULL, PB__FINISH__REASON__QUEUE_FULL, "The request queue is full.");
     }
 }

@@ -13,9 +13,9 @@ enum {
     ADMISSION_CANDIDATES_MAX = 512, /* how far into the queue one step looks */
 };
 
-/* One step's pass over the waiting queue. It begins zeroed, but for `scheduler`. */
+/* One step's pass over the waiting queue. It begins zeroed, but for `shard`. */
 typedef struct {
-    Scheduler *scheduler;
+    Shard *shard;
     Request *candidates[ADMISSION_CANDIDATES_MAX];
     size_t candidate_count;
     size_t next;
@@ -28,7 +28,7 @@ void admission_gather(Admission *admission);
 Request *admission_start_next(Admission *admission, const Request *rival);
 
 /* Turns away the requests at the end of a queue that is longer than --max-queued-requests. */
-void admission_trim_queue(Scheduler *scheduler);
+void admission_trim_queue(Shard *shard);
 
-void admission_note_shortage(Scheduler *scheduler);
-void admission_note_completion(Scheduler *scheduler);
+void admission_note_shortage(Shard *shard);
+void admission_note_completion(Shard *shard);

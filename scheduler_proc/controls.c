@@ -5,12 +5,22 @@ static void refuse(Scheduler *scheduler, const Pb__Control *control, const char 
     outbox_add_control_result(&scheduler->outbox, control->id, false, message);
 }
 
+static void tell_all_ranks(const Scheduler *scheduler, const Pb__ToWorker *message)
+{
+    scheduler->outlet.to_workers(scheduler->outlet.context, (RankRange){0, scheduler->rank_count}, message);
+}
+
 static void start_flush(Scheduler *scheduler, const Pb__Control *control)
 {
-    if (scheduler->unfinished_count)
+    int32_t unfinished_count = 0, waiting_count = 0;
+    for (const Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        unfinished_count += shard->unfinished_count;
+        waiting_count += shard->waiting_count;
+    }
+    if (unfinished_count)
         refuse(scheduler, control,
                arena_format(&scheduler->outbox.arena, "The cache was not flushed: %d running and %d waiting.",
-                            scheduler->unfinished_count - scheduler->waiting_count, scheduler->waiting_count));
+                            unfinished_count - waiting_count, waiting_count));
     else
         array_push(&scheduler->pending_flushes, control->id);
 }
@@ -19,9 +29,13 @@ bool controls_complete_flushes(Scheduler *scheduler)
 {
     if (!scheduler->pending_flushes.count)
         return true;
-    if (scheduler->draining_count)
-        return false;
-    page_pool_flush(scheduler->pool);
+    for (const Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++)
+        if (shard->draining_count)
+            return false;
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        page_pool_flush(shard->pool);
+        shard->load_has_changed = true;
+    }
     for (size_t i = 0; i < scheduler->pending_flushes.count; i++)
         outbox_add_control_result(&scheduler->outbox, scheduler->pending_flushes.items[i], true, NULL);
     scheduler->pending_flushes.count = 0;
@@ -38,7 +52,7 @@ static void start_profile(Scheduler *scheduler, const Pb__Control *control)
         scheduler->profile = (ProfileCall){.is_pending = true, .control_id = control->id};
         Pb__ToWorker message = PB__TO_WORKER__INIT;
         message.profile = control->profile;
-        scheduler->outlet.to_workers(scheduler->outlet.context, &message);
+        tell_all_ranks(scheduler, &message);
     }
 }
 
@@ -63,7 +77,7 @@ static void shut_down(Scheduler *scheduler)
     Pb__ToWorker message = PB__TO_WORKER__INIT;
     message.has_shut_down = message.shut_down = true;
     scheduler->has_shut_down = true;
-    scheduler->outlet.to_workers(scheduler->outlet.context, &message);
+    tell_all_ranks(scheduler, &message);
 }
 
 void controls_take(Scheduler *scheduler, const Pb__Control *control)

@@ -51,7 +51,7 @@ void outbox_add_control_result(Outbox *outbox, uint64_t id, bool ok, const char 
 
 bool outbox_is_empty(const Outbox *outbox)
 {
-    return !outbox->outputs.count && !outbox->control_results.count;
+    return !outbox->outputs.count && !outbox->control_results.count && !outbox->loads.count;
 }
 
 Pb__FromScheduler outbox_message(const Outbox *outbox)
@@ -61,12 +61,14 @@ Pb__FromScheduler outbox_message(const Outbox *outbox)
     message.n_outputs = outbox->outputs.count;
     message.control_results = outbox->control_results.items;
     message.n_control_results = outbox->control_results.count;
+    message.loads = outbox->loads.items;
+    message.n_loads = outbox->loads.count;
     return message;
 }
 
 void outbox_clear(Outbox *outbox)
 {
-    outbox->outputs.count = outbox->control_results.count = 0;
+    outbox->outputs.count = outbox->control_results.count = outbox->loads.count = 0;
     arena_reset(&outbox->arena);
 }
 
@@ -74,5 +76,6 @@ void outbox_release(Outbox *outbox)
 {
     free(outbox->outputs.items);
     free(outbox->control_results.items);
+    free(outbox->loads.items);
     arena_release(&outbox->arena);
 }

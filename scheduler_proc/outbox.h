@@ -7,6 +7,7 @@ typedef struct {
     Arena arena;
     ARRAY(Pb__Output *) outputs;
     ARRAY(Pb__ControlResult *) control_results;
+    ARRAY(Pb__Load *) loads; /* borrowed */
 } Outbox;
 
 /* A new Output, with whatever the request has yet to tell about its time in the queues. */

@@ -1,4 +1,4 @@
-/* The KV pages of one instance, and the prefix cache over them.
+/* The KV pages of one shard, and the prefix cache over them.
  *
  * A page is free, held by page tables, or idle: kept by the cache alone, until the pool needs it, least recently
  * used first. A table that holds a cached page holds all its ancestors, so leaves always go before their parents.

@@ -16,26 +16,26 @@ static bool is_decoding(const Request *request)
     return request->issued_rows >= request->admitted_tokens;
 }
 
-static void issue_rows(Scheduler *scheduler, Step *step, Request *request, int32_t count)
+static void issue_rows(Shard *shard, Step *step, Request *request, int32_t count)
 {
     step_add_rows(step, request, count);
     if (request->issued_rows == request_row_limit(request))
-        state_drain(scheduler, request);
+        state_drain(shard, request);
 }
 
 /* Finds room for the request's next row, by preempting from the end of the queue if it must. It fails while pages are
  * on their way back from draining requests, and when the request has had to preempt itself. */
-static bool find_room(Scheduler *scheduler, Step *step, Request *request)
+static bool find_room(Shard *shard, Step *step, Request *request)
 {
     int32_t page_count = (int32_t)request->table.pages.count;
-    if (request->issued_rows < (int64_t)page_count * scheduler->page_tokens)
+    if (request->issued_rows < (int64_t)page_count * shard->scheduler->page_tokens)
         return true;
-    while (!page_pool_extend(scheduler->pool, &request->table, 1)) {
-        if (scheduler->draining_count)
+    while (!page_pool_extend(shard->pool, &request->table, 1)) {
+        if (shard->draining_count)
             return false;
-        Request *victim = TAILQ_LAST(&scheduler->running, RequestQueue);
-        admission_note_shortage(scheduler);
-        state_preempt(scheduler, victim);
+        Request *victim = TAILQ_LAST(&shard->running, RequestQueue);
+        admission_note_shortage(shard);
+        state_preempt(shard, victim);
         if (victim == request)
             return false;
     }
@@ -44,37 +44,40 @@ static bool find_room(Scheduler *scheduler, Step *step, Request *request)
 }
 
 /* Returns whether all of them found room. */
-static bool add_decodes(Scheduler *scheduler, Step *step)
+static bool add_decodes(Shard *shard, Step *step)
 {
     bool all_fit = true;
-    for (Request *request = TAILQ_FIRST(&scheduler->running), *next; request; request = next) {
-        bool runs = is_decoding(request) && find_room(scheduler, step, request);
+    for (Request *request = TAILQ_FIRST(&shard->running), *next; request; request = next) {
+        bool runs = is_decoding(request) && find_room(shard, step, request);
         all_fit = all_fit && (runs || !is_decoding(request));
         /* Only now, since finding room may have preempted the next request, or this one if it was the last. */
         next = request->state == REQUEST_RUNNING ? TAILQ_NEXT(request, queue_entry) : NULL;
         if (runs)
-            issue_rows(scheduler, step, request, 1);
+            issue_rows(shard, step, request, 1);
     }
     return all_fit;
 }
 
-/* The size at which to cut the step off, if there is that much prompt to compute. */
-static int32_t choose_row_budget(const Scheduler *scheduler, int32_t decode_rows)
+/* The size at which to cut a shard's step off, if there is that much prompt to compute. All shards wait for the
+ * longest, so a stream on any of them counts. */
+static int32_t choose_row_budget(const Scheduler *scheduler, int32_t decode_rows, bool has_streams)
 {
+    const Options *options = scheduler->options;
     int64_t budget = scheduler->step_rows_max;
-    if (scheduler->options->chunked_prefill_size > 0)
-        budget = MIN(budget, (int64_t)decode_rows + scheduler->options->chunked_prefill_size);
-    if (decode_rows && scheduler->row_cost_ns)
-        budget = MIN(budget, MAX(STALL_TARGET_NS / scheduler->row_cost_ns, decode_rows + EFFICIENT_ROWS));
+    if (options->chunked_prefill_size > 0)
+        budget = MIN(budget, (int64_t)decode_rows + layout_share_of(options, options->chunked_prefill_size));
+    if (has_streams && scheduler->row_cost_ns)
+        budget = MIN(budget, MAX(STALL_TARGET_NS / scheduler->row_cost_ns / scheduler->layout.shard_count,
+                                 decode_rows + layout_share_of(options, EFFICIENT_ROWS)));
     int64_t whole_tiles = budget / ROW_TILE * ROW_TILE;
     return (int32_t)(whole_tiles - decode_rows >= ROW_TILE ? whole_tiles : budget);
 }
 
-static void add_chunk(Scheduler *scheduler, Step *step, Request *request, int32_t row_budget)
+static void add_chunk(Shard *shard, Step *step, Request *request, int32_t row_budget)
 {
     int32_t count = MIN(request->admitted_tokens - request->issued_rows, row_budget - step->row_count);
-    scheduler->load.prompt_tokens_computed += (uint64_t)count;
-    issue_rows(scheduler, step, request, count);
+    shard->load.prompt_tokens_computed += (uint64_t)count;
+    issue_rows(shard, step, request, count);
 }
 
 static void start_prompts(Admission *admission, Step *step, int32_t row_budget, const Request *rival)
@@ -82,43 +85,59 @@ static void start_prompts(Admission *admission, Step *step, int32_t row_budget, 
     Request *request;
     while (step->row_count < row_budget && (request = admission_start_next(admission, rival))) {
         step_add_admission(step, request);
-        add_chunk(admission->scheduler, step, request, row_budget);
+        add_chunk(admission->shard, step, request, row_budget);
     }
 }
 
 /* A prompt under way goes before the waiting ones, but for those of a higher priority, which may also preempt it. */
 static void add_prompts(Admission *admission, Step *step, int32_t row_budget)
 {
-    for (Request *request = TAILQ_FIRST(&admission->scheduler->running), *next; request; request = next) {
+    for (Request *request = TAILQ_FIRST(&admission->shard->running), *next; request; request = next) {
         if (!is_decoding(request))
             start_prompts(admission, step, row_budget, request);
         if (request->state != REQUEST_RUNNING)
             break;
         next = TAILQ_NEXT(request, queue_entry);
         if (!is_decoding(request) && step->row_count < row_budget)
-            add_chunk(admission->scheduler, step, request, row_budget);
+            add_chunk(admission->shard, step, request, row_budget);
     }
     start_prompts(admission, step, row_budget, NULL);
 }
 
-void planner_fill(Scheduler *scheduler, Step *step)
+static void fill_with_prompts(Shard *shard, Step *step, bool has_streams)
 {
-    bool has_room = add_decodes(scheduler, step);
     size_t decode_count = step->sequences.count;
-    Admission admission = {.scheduler = scheduler};
-    if (has_room)
+    Admission admission = {.shard = shard};
+    if (shard->has_room)
         admission_gather(&admission);
-    add_prompts(&admission, step, choose_row_budget(scheduler, step->row_count));
+    add_prompts(&admission, step, choose_row_budget(shard->scheduler, step->row_count, has_streams));
 
     /* Last, so that no sequence reads what another writes in the same step. */
     for (size_t i = decode_count; i < step->sequences.count; i++) {
         const StepSequence *chunk = &step->sequences.items[i];
-        page_pool_fulfil(scheduler->pool, &chunk->request->table, chunk->start, chunk->end);
+        page_pool_fulfil(shard->pool, &chunk->request->table, chunk->start, chunk->end);
     }
 }
 
-void planner_note_duration(Scheduler *scheduler, const Step *step, int64_t duration_ns)
+bool planner_fill(Scheduler *scheduler, uint64_t number)
 {
-    if (step->row_count >= EFFICIENT_ROWS)
-        scheduler->row_cost_ns = duration_ns / step->row_count;
+    bool has_streams = false, has_rows = false;
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        Step *step = state_step(shard, number);
+        step_begin(step, number);
+        shard->has_room = add_decodes(shard, step);
+        has_streams |= step->row_count > 0;
+    }
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        Step *step = state_step(shard, number);
+        fill_with_prompts(shard, step, has_streams);
+        has_rows |= step->row_count > 0;
+    }
+    return has_rows;
+}
+
+void planner_note_duration(Scheduler *scheduler, int64_t row_count, int64_t duration_ns)
+{
+    if (row_count >= EFFICIENT_ROWS)
+        scheduler->row_cost_ns = duration_ns / row_count;
 }

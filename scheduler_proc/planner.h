@@ -3,7 +3,7 @@
 
 #include "scheduler_proc/state.h"
 
-/* Fills a step that has been begun. It stays empty when nothing can run. */
-void planner_fill(Scheduler *scheduler, Step *step);
-/* Learns from how long the device took over a step. */
-void planner_note_duration(Scheduler *scheduler, const Step *step, int64_t duration_ns);
+/* Plans every shard's part of a step. Returns whether any has rows. */
+bool planner_fill(Scheduler *scheduler, uint64_t number);
+/* `row_count` is over all shards. */
+void planner_note_duration(Scheduler *scheduler, int64_t row_count, int64_t duration_ns);

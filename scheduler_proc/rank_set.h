@@ -12,6 +12,11 @@ typedef struct {
 } RankSet;
 
 typedef struct {
+    int32_t first;
+    int32_t count;
+} RankRange;
+
+typedef struct {
     char text[128];
 } RankNames;
 

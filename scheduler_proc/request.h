@@ -19,9 +19,11 @@ typedef enum {
 } RequestState;
 
 typedef struct Request Request;
+typedef struct Shard Shard;
 
 struct Request {
     uint64_t id;
+    Shard *shard;
     RequestState state;
     bool is_finished; /* its last Output has been written */
     bool has_run;

@@ -6,7 +6,7 @@
 #include "scheduler_proc/admission.h"
 #include "scheduler_proc/planner.h"
 
-/* Walks a step's sequences beside rank 0's result, which has entries for only some of them. */
+/* Walks a step's sequences beside its result, which has entries for only some of them. */
 typedef struct {
     const Step *step;
     const Pb__StepResult *result;
@@ -50,12 +50,12 @@ static bool hidden_states_fit(const Pb__HiddenStates *states, const StepSequence
            states->n_values % (size_t)(sequence->end - states->first_position) == 0;
 }
 
-static bool check_sequence(const Scheduler *scheduler, const Cursor *at, Error *error)
+static bool check_sequence(const Shard *shard, const Cursor *at, Error *error)
 {
     const Pb__SequenceResult *extra = at->extra;
     if (extra && extra->failure)
         return true;
-    if (at->token && (*at->token < 0 || *at->token >= scheduler->vocabulary_size))
+    if (at->token && (*at->token < 0 || *at->token >= shard->scheduler->vocabulary_size))
         return error_set(error, ERROR_SYSTEM, "Token %d is outside the vocabulary.", *at->token);
     if (extra && extra->scores && !scores_fit(extra->scores, at->sequence))
         return error_set(error, ERROR_SYSTEM, "The scores of sequence %d do not fit its rows.", extra->sequence);
@@ -64,13 +64,13 @@ static bool check_sequence(const Scheduler *scheduler, const Cursor *at, Error *
     return true;
 }
 
-static bool check_result(const Scheduler *scheduler, const Step *step, const Pb__StepResult *result, Error *error)
+static bool check_result(const Shard *shard, const Step *step, const Pb__StepResult *result, Error *error)
 {
     if (result->n_tokens != (size_t)step->draw_count)
         return error_set(error, ERROR_SYSTEM, "It has %zu tokens, not %d.", result->n_tokens, step->draw_count);
     Cursor at = {.step = step, .result = result};
     while (cursor_next(&at))
-        if (!check_sequence(scheduler, &at, error))
+        if (!check_sequence(shard, &at, error))
             return false;
     if (at.extras_read != result->n_sequences)
         return error_set(error, ERROR_SYSTEM, "Its sequences are out of order, or not the step's.");
@@ -120,7 +120,7 @@ static Pb__HiddenStates *take_new_hidden_states(Request *request, Pb__HiddenStat
 }
 
 /* Returns NULL if the sequence yielded nothing new. */
-static Pb__Output *report(Scheduler *scheduler, const Cursor *at)
+static Pb__Output *report(Shard *shard, const Cursor *at)
 {
     Request *request = at->sequence->request;
     const Pb__SequenceResult *extra = at->extra;
@@ -130,14 +130,14 @@ static Pb__Output *report(Scheduler *scheduler, const Cursor *at)
     if (!at->token && !scores && !states)
         return NULL;
 
-    Pb__Output *output = outbox_add_output(&scheduler->outbox, request);
+    Pb__Output *output = outbox_add_output(&shard->scheduler->outbox, request);
     output->scores = scores;
     output->hidden_states = states;
     if (at->token) {
         output->tokens = at->token;
         output->n_tokens = 1;
         array_push(&request->tokens, *at->token);
-        scheduler->load.tokens_generated++;
+        shard->load.tokens_generated++;
     }
     return output;
 }
@@ -156,41 +156,47 @@ static bool find_finish(const Cursor *at, Pb__Finish__Reason *reason)
     return true;
 }
 
-static void retire_sequence(Scheduler *scheduler, const Cursor *at)
+static void retire_sequence(Shard *shard, const Cursor *at)
 {
     Request *request = at->sequence->request;
     request->steps_in_flight--;
     if (request->is_finished) {
-        state_settle(scheduler, request);
+        state_settle(shard, request);
         return;
     }
     if (at->extra && at->extra->failure) {
-        state_finish(scheduler, request, NULL, PB__FINISH__REASON__FAILED, at->extra->failure);
+        state_finish(shard, request, NULL, PB__FINISH__REASON__FAILED, at->extra->failure);
         return;
     }
-    Pb__Output *output = report(scheduler, at);
+    Pb__Output *output = report(shard, at);
     Pb__Finish__Reason reason;
     if (find_finish(at, &reason)) {
-        admission_note_completion(scheduler);
-        state_finish(scheduler, request, output, reason, NULL);
+        admission_note_completion(shard);
+        state_finish(shard, request, output, reason, NULL);
     } else {
-        state_settle(scheduler, request);
+        state_settle(shard, request);
     }
 }
 
-static void retire(Scheduler *scheduler, const Step *step)
+static void retire_oldest(Scheduler *scheduler)
 {
-    for (Cursor at = {.step = step, .result = step->result}; cursor_next(&at);)
-        retire_sequence(scheduler, &at);
-    planner_note_duration(scheduler, step, scheduler->now_ns - scheduler->busy_since_ns);
+    uint64_t number = scheduler->retired_steps++;
+    int64_t row_count = 0;
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        const Step *step = state_step(shard, number);
+        for (Cursor at = {.step = step, .result = step->result}; cursor_next(&at);)
+            retire_sequence(shard, &at);
+        row_count += step->row_count;
+        shard->load.steps = scheduler->retired_steps;
+        shard->load_has_changed |= step->row_count > 0;
+    }
+    planner_note_duration(scheduler, row_count, scheduler->now_ns - scheduler->busy_since_ns);
     scheduler->busy_since_ns = scheduler->now_ns;
-    scheduler->load.steps = ++scheduler->retired_steps;
-    scheduler->load_has_changed = true;
 }
 
 static bool note_checksum(Step *step, int32_t rank, uint64_t checksum, Error *error)
 {
-    if (step->reported.count == 1) {
+    if (step->report_count++ == 0) {
         step->first_reporter = rank;
         step->checksum = checksum;
     }
@@ -202,24 +208,22 @@ static bool note_checksum(Step *step, int32_t rank, uint64_t checksum, Error *er
 
 bool results_take(Scheduler *scheduler, int32_t rank, const Pb__StepResult *result, Error *error)
 {
-    Step *step = state_step(scheduler, result->number);
     if (result->number < scheduler->retired_steps || result->number >= scheduler->issued_steps ||
-        !rank_set_add(&step->reported, rank))
+        !rank_set_add(state_reported(scheduler, result->number), rank))
         return error_set(error, ERROR_SYSTEM, "Rank %d reported step %" PRIu64 ", which was not awaited from it.", rank,
                          result->number);
+    Shard *shard = &scheduler->shards[layout_shard_of(&scheduler->layout, rank)];
+    Step *step = state_step(shard, result->number);
     if (!note_checksum(step, rank, result->checksum, error))
         return false;
-    if (rank == 0) {
-        if (!check_result(scheduler, step, result, error))
-            return error_prefix(error, "Rank 0's result for step %" PRIu64 " is malformed", step->number);
+    if (layout_leads_shard(&scheduler->layout, rank)) {
+        if (!check_result(shard, step, result, error))
+            return error_prefix(error, "Rank %d's result for step %" PRIu64 " is malformed", rank, step->number);
         arena_reset(&step->result_arena);
         step->result = message_copy(&step->result_arena, &result->base);
     }
-    while (scheduler->retired_steps < scheduler->issued_steps) {
-        const Step *oldest = state_step(scheduler, scheduler->retired_steps);
-        if (oldest->reported.count < scheduler->rank_count)
-            break;
-        retire(scheduler, oldest);
-    }
+    while (scheduler->retired_steps < scheduler->issued_steps &&
+           state_reported(scheduler, scheduler->retired_steps)->count == scheduler->rank_count)
+        retire_oldest(scheduler);
     return true;
 }

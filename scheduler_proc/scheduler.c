@@ -9,6 +9,32 @@
 #include "scheduler_proc/results.h"
 #include "scheduler_proc/submit_check.h"
 
+static void start_shard(Scheduler *scheduler, int32_t number, const Pb__Capacity *capacity)
+{
+    int32_t rank_count = scheduler->layout.shard_ranks;
+    Shard *shard = &scheduler->shards[number];
+    *shard = (Shard){
+        .scheduler = scheduler,
+        .ranks = {number * rank_count, rank_count},
+        .pool = page_pool_create(capacity->page_count, capacity->page_tokens, !scheduler->options->disable_radix_cache),
+        .reserve_share = ADMISSION_FIRST_RESERVE_SHARE,
+        .load = PB__LOAD__INIT,
+    };
+    shard->load.shard = number;
+    TAILQ_INIT(&shard->waiting);
+    TAILQ_INIT(&shard->running);
+    for (int32_t slot = capacity->slot_count - 1; slot >= 0; slot--)
+        array_push(&shard->free_slots, slot);
+}
+
+static void release_shard(Shard *shard)
+{
+    for (size_t i = 0; i < COUNT_OF(shard->steps); i++)
+        step_release(&shard->steps[i]);
+    page_pool_destroy(shard->pool);
+    free(shard->free_slots.items);
+}
+
 Scheduler *scheduler_create(const Options *options, const Pb__Capacity *capacity, int32_t rank_count,
                             SchedulerOutlet outlet)
 {
@@ -17,19 +43,16 @@ Scheduler *scheduler_create(const Options *options, const Pb__Capacity *capacity
     *scheduler = (Scheduler){
         .options = options,
         .outlet = outlet,
+        .layout = layout_make(options, rank_count, capacity->graph_tokens, capacity->step_tokens),
         .rank_count = rank_count,
         .vocabulary_size = capacity->vocabulary_size,
         .page_tokens = capacity->page_tokens,
         .step_rows_max = capacity->step_tokens,
         .request_tokens_max = (int32_t)MIN(pool_tokens, capacity->context_tokens),
-        .pool = page_pool_create(capacity->page_count, capacity->page_tokens, !options->disable_radix_cache),
-        .reserve_share = ADMISSION_FIRST_RESERVE_SHARE,
-        .load = PB__LOAD__INIT,
+        .shards = NEW_ARRAY(Shard, options_shard_count(options)),
     };
-    TAILQ_INIT(&scheduler->waiting);
-    TAILQ_INIT(&scheduler->running);
-    for (int32_t slot = capacity->slot_count - 1; slot >= 0; slot--)
-        array_push(&scheduler->free_slots, slot);
+    for (int32_t number = 0; number < scheduler->layout.shard_count; number++)
+        start_shard(scheduler, number, capacity);
     return scheduler;
 }
 
@@ -37,12 +60,11 @@ void scheduler_destroy(Scheduler *scheduler)
 {
     if (!scheduler)
         return;
-    for (size_t i = 0; i < COUNT_OF(scheduler->steps); i++)
-        step_release(&scheduler->steps[i]);
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++)
+        release_shard(shard);
     request_table_release(&scheduler->requests);
-    page_pool_destroy(scheduler->pool);
     outbox_release(&scheduler->outbox);
-    free(scheduler->free_slots.items);
+    free(scheduler->shards);
     free(scheduler->pending_flushes.items);
     free(scheduler->profile.failure);
     free(scheduler);
@@ -69,7 +91,7 @@ static int64_t priority_of(const Options *options, const Pb__Submit *submit)
 }
 
 /* A grammar goes by the id of its request. */
-static void send_prepare(const Scheduler *scheduler, const Request *request, Pb__Grammar *grammar)
+static void send_prepare(const Request *request, Pb__Grammar *grammar)
 {
     Pb__Prepare prepare = PB__PREPARE__INIT;
     prepare.grammar_id = request->id;
@@ -79,13 +101,16 @@ static void send_prepare(const Scheduler *scheduler, const Request *request, Pb_
     Pb__ToWorker message = PB__TO_WORKER__INIT;
     message.prepares = (Pb__Prepare *[]){&prepare};
     message.n_prepares = 1;
-    scheduler->outlet.to_workers(scheduler->outlet.context, &message);
+    state_tell_shard(request->shard, &message);
 }
 
 static bool take_submit(Scheduler *scheduler, const Pb__Submit *submit, Error *error)
 {
     if (request_table_find(&scheduler->requests, submit->id))
         return error_set(error, ERROR_SYSTEM, "The tokenizer process used request id %" PRIu64 " twice.", submit->id);
+    if (submit->shard < 0 || submit->shard >= scheduler->layout.shard_count)
+        return error_set(error, ERROR_SYSTEM, "The tokenizer process asked for shard %d of %d.", submit->shard,
+                         scheduler->layout.shard_count);
     Error fault;
     if (!submit_check(submit, scheduler->vocabulary_size, scheduler->request_tokens_max, &fault)) {
         outbox_add_refusal(&scheduler->outbox, submit->id, fault.message);
@@ -93,9 +118,9 @@ static bool take_submit(Scheduler *scheduler, const Pb__Submit *submit, Error *e
     }
     Request *request = request_create(submit, scheduler->vocabulary_size);
     request->priority = priority_of(scheduler->options, submit);
-    state_accept(scheduler, request);
+    state_accept(&scheduler->shards[submit->shard], request);
     if (request->has_grammar)
-        send_prepare(scheduler, request, submit->sampling->grammar);
+        send_prepare(request, submit->sampling->grammar);
     return true;
 }
 
@@ -108,7 +133,7 @@ bool scheduler_take_from_front(Scheduler *scheduler, const Pb__ToScheduler *mess
     for (size_t i = 0; i < message->n_cancels; i++) {
         Request *request = request_table_find(&scheduler->requests, message->cancels[i]);
         if (request && !request->is_finished)
-            state_finish(scheduler, request, NULL, PB__FINISH__REASON__CANCELLED, NULL);
+            state_finish(request->shard, request, NULL, PB__FINISH__REASON__CANCELLED, NULL);
     }
     for (size_t i = 0; i < message->n_controls && !scheduler->has_shut_down; i++)
         controls_take(scheduler, message->controls[i]);
@@ -120,15 +145,17 @@ bool scheduler_take_from_front(Scheduler *scheduler, const Pb__ToScheduler *mess
 static bool take_prepared(Scheduler *scheduler, int32_t rank, const Pb__Done *done, Error *error)
 {
     Request *request = request_table_find(&scheduler->requests, done->grammar_id);
-    if (!request || !request->has_grammar || !rank_set_add(&request->prepared_ranks, rank))
+    if (!request || !request->has_grammar ||
+        request->shard != &scheduler->shards[layout_shard_of(&scheduler->layout, rank)] ||
+        !rank_set_add(&request->prepared_ranks, rank))
         return error_set(error, ERROR_SYSTEM,
                          "Rank %d answered for grammar %" PRIu64 ", which was not awaited from it.", rank,
                          done->grammar_id);
     if (!done->ok && !request->is_finished)
-        state_finish(scheduler, request, NULL, PB__FINISH__REASON__REFUSED,
+        state_finish(request->shard, request, NULL, PB__FINISH__REASON__REFUSED,
                      done->message ? done->message : "The grammar could not be compiled.");
     else
-        state_settle(scheduler, request);
+        state_settle(request->shard, request);
     return true;
 }
 
@@ -156,22 +183,44 @@ static uint64_t steps_in_flight(const Scheduler *scheduler)
     return scheduler->issued_steps - scheduler->retired_steps;
 }
 
+/* Each shard is sent its own rows, under one header. A lone shard needs none, unless its step is split. */
+static void send_step(Scheduler *scheduler, uint64_t number)
+{
+    const Layout *layout = &scheduler->layout;
+    int32_t shard_rows[RANKS_MAX], sizes[2 * RANKS_MAX];
+    bool has_long = false;
+    for (int32_t i = 0; i < layout->shard_count; i++) {
+        const Step *step = state_step(&scheduler->shards[i], number);
+        shard_rows[i] = step->row_count;
+        has_long |= step->has_long;
+    }
+    StepSize size = layout_size_step(layout, shard_rows, has_long, sizes);
+    Pb__StepHeader header = PB__STEP_HEADER__INIT;
+    header.shard_rows = sizes;
+    header.n_shard_rows = (size_t)size.size_count;
+    header.has_long = has_long;
+    header.is_captured = size.is_captured;
+
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        Pb__Step plan = step_message(state_step(shard, number));
+        plan.header = size.size_count > 1 ? &header : NULL;
+        Pb__ToWorker message = PB__TO_WORKER__INIT;
+        message.step = &plan;
+        state_tell_shard(shard, &message);
+    }
+}
+
 /* Returns false if there was nothing to run. */
 static bool issue_step(Scheduler *scheduler)
 {
-    Step *step = state_step(scheduler, scheduler->issued_steps);
-    step_begin(step, scheduler->issued_steps);
-    planner_fill(scheduler, step);
-    if (!step->row_count)
+    uint64_t number = scheduler->issued_steps;
+    if (!planner_fill(scheduler, number))
         return false;
     if (!steps_in_flight(scheduler))
         scheduler->busy_since_ns = scheduler->now_ns;
     scheduler->issued_steps++;
-
-    Pb__Step plan = step_message(step);
-    Pb__ToWorker message = PB__TO_WORKER__INIT;
-    message.step = &plan;
-    scheduler->outlet.to_workers(scheduler->outlet.context, &message);
+    *state_reported(scheduler, number) = (RankSet){0};
+    send_step(scheduler, number);
     return true;
 }
 
@@ -183,31 +232,36 @@ static void issue_steps(Scheduler *scheduler)
     while (issue_step(scheduler) && steps_in_flight(scheduler) < depth)
         continue;
     /* Only here, so that no request is turned away before it has had a chance to start. */
-    admission_trim_queue(scheduler);
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++)
+        admission_trim_queue(shard);
 }
 
-static void measure_load(Scheduler *scheduler)
+static void measure_load(Shard *shard)
 {
-    Pb__Load *load = &scheduler->load;
-    load->running_requests = scheduler->unfinished_count - scheduler->waiting_count;
-    load->waiting_requests = scheduler->waiting_count;
-    load->used_tokens = (int64_t)page_pool_held_count(scheduler->pool) * scheduler->page_tokens;
-    load->cached_tokens = (int64_t)page_pool_idle_count(scheduler->pool) * scheduler->page_tokens;
-    load->pending_tokens = scheduler->waiting_tokens;
-    for (Request *request = TAILQ_FIRST(&scheduler->running); request; request = TAILQ_NEXT(request, queue_entry))
+    Pb__Load *load = &shard->load;
+    load->running_requests = shard->unfinished_count - shard->waiting_count;
+    load->waiting_requests = shard->waiting_count;
+    load->used_tokens = (int64_t)page_pool_held_count(shard->pool) * shard->scheduler->page_tokens;
+    load->cached_tokens = (int64_t)page_pool_idle_count(shard->pool) * shard->scheduler->page_tokens;
+    load->pending_tokens = shard->waiting_tokens;
+    for (Request *request = TAILQ_FIRST(&shard->running); request; request = TAILQ_NEXT(request, queue_entry))
         load->pending_tokens += MAX(request->admitted_tokens - request->issued_rows, 0);
 }
 
 static void report_to_front(Scheduler *scheduler)
 {
-    if (outbox_is_empty(&scheduler->outbox) && !scheduler->load_has_changed)
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        if (shard->load_has_changed) {
+            measure_load(shard);
+            array_push(&scheduler->outbox.loads, &shard->load);
+            shard->load_has_changed = false;
+        }
+    }
+    if (outbox_is_empty(&scheduler->outbox))
         return;
-    measure_load(scheduler);
     Pb__FromScheduler message = outbox_message(&scheduler->outbox);
-    message.load = &scheduler->load;
     scheduler->outlet.to_front(scheduler->outlet.context, &message);
     outbox_clear(&scheduler->outbox);
-    scheduler->load_has_changed = false;
 }
 
 int64_t scheduler_deadline_ns(const Scheduler *scheduler)
@@ -221,10 +275,10 @@ static bool check_watchdog(Scheduler *scheduler, Error *error)
 {
     if (scheduler->now_ns < scheduler_deadline_ns(scheduler))
         return true;
-    const Step *step = state_step(scheduler, scheduler->retired_steps);
-    RankNames stalled = rank_set_name_missing(&step->reported, scheduler->rank_count);
+    uint64_t number = scheduler->retired_steps;
+    RankNames stalled = rank_set_name_missing(state_reported(scheduler, number), scheduler->rank_count);
     return error_set(error, ERROR_UNAVAILABLE,
-                     "Step %" PRIu64 " stalled: %s did not report it within %g s (--watchdog-timeout).", step->number,
+                     "Step %" PRIu64 " stalled: %s did not report it within %g s (--watchdog-timeout).", number,
                      stalled.text, scheduler->options->watchdog_timeout);
 }
 

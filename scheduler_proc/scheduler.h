@@ -9,13 +9,14 @@
 #include "proto/front.pb-c.h"
 #include "proto/worker.pb-c.h"
 #include "scheduler_proc/deadline.h"
+#include "scheduler_proc/rank_set.h"
 
 typedef struct Scheduler Scheduler;
 
 /* A message is valid only during the call, which must not come back into the scheduler. */
 typedef struct {
     void *context;
-    void (*to_workers)(void *context, const Pb__ToWorker *message);
+    void (*to_workers)(void *context, RankRange ranks, const Pb__ToWorker *message);
     void (*to_front)(void *context, const Pb__FromScheduler *message);
 } SchedulerOutlet;
 

@@ -27,11 +27,12 @@ static void note_send(Loop *loop, bool ok, const Error *error)
         loop->send_error = *error;
 }
 
-static void send_to_workers(void *context, const Pb__ToWorker *message)
+static void send_to_workers(void *context, RankRange ranks, const Pb__ToWorker *message)
 {
     Loop *loop = context;
     Error error;
-    bool ok = link_broadcast(loop->workers, &message->base, &error) || error_prefix(&error, "A rank is lost");
+    bool ok = link_broadcast(loop->workers, ranks.first, ranks.count, &message->base, &error) ||
+              error_prefix(&error, "A rank is lost");
     note_send(loop, ok, &error);
 }
 
@@ -82,13 +83,13 @@ static bool finish_stage(Loop *loop, Handshake *handshake, Error *error)
     return true;
 }
 
-static bool send_start(Loop *loop, const Pb__Capacity *capacity, Error *error)
+static bool send_start(Loop *loop, const Handshake *handshake, Error *error)
 {
     Pb__Start start = PB__START__INIT;
-    start.page_count = capacity->page_count;
+    start.page_count = handshake->agreed->capacity->page_count;
     Pb__ToWorker message = PB__TO_WORKER__INIT;
     message.start = &start;
-    send_to_workers(loop, &message);
+    send_to_workers(loop, (RankRange){0, handshake->rank_count}, &message);
     return check_sends(loop, error);
 }
 
@@ -108,7 +109,7 @@ static bool send_ready(Loop *loop, int32_t instance, Pb__Capacity *capacity, Err
 static bool start(Loop *loop, const Options *options, const Topology *topology, Error *error)
 {
     Handshake handshake = handshake_begin(topology->rank_count, options->dist_timeout, clock_now_ns());
-    bool ok = finish_stage(loop, &handshake, error) && send_start(loop, handshake.agreed->capacity, error) &&
+    bool ok = finish_stage(loop, &handshake, error) && send_start(loop, &handshake, error) &&
               finish_stage(loop, &handshake, error);
     if (ok) {
         SchedulerOutlet outlet = {loop, send_to_workers, send_to_front};

@@ -21,122 +21,123 @@ static void enqueue(RequestQueue *queue, Request *request)
     TAILQ_INSERT_BEFORE(next, request, queue_entry);
 }
 
-static void count_waiting(Scheduler *scheduler, const Request *request, int32_t change)
+static void count_waiting(Shard *shard, const Request *request, int32_t change)
 {
-    scheduler->waiting_count += change;
-    scheduler->unstarted_count += request->has_run ? 0 : change;
-    scheduler->waiting_tokens += (int64_t)change * request_known_tokens(request);
-    scheduler->load_has_changed = true;
+    shard->waiting_count += change;
+    shard->unstarted_count += request->has_run ? 0 : change;
+    shard->waiting_tokens += (int64_t)change * request_known_tokens(request);
+    shard->load_has_changed = true;
 }
 
-static void start_waiting(Scheduler *scheduler, Request *request)
+static void start_waiting(Shard *shard, Request *request)
 {
     request->state = REQUEST_WAITING;
-    enqueue(&scheduler->waiting, request);
-    count_waiting(scheduler, request, 1);
+    enqueue(&shard->waiting, request);
+    count_waiting(shard, request, 1);
 }
 
-static void stop_waiting(Scheduler *scheduler, Request *request)
+static void stop_waiting(Shard *shard, Request *request)
 {
-    TAILQ_REMOVE(&scheduler->waiting, request, queue_entry);
-    count_waiting(scheduler, request, -1);
+    TAILQ_REMOVE(&shard->waiting, request, queue_entry);
+    count_waiting(shard, request, -1);
     if (!request->has_run)
-        request->queued_seconds = (float)(scheduler->now_ns - request->arrival_ns) / NS_PER_SECOND;
+        request->queued_seconds = (float)(shard->scheduler->now_ns - request->arrival_ns) / NS_PER_SECOND;
 }
 
-void state_accept(Scheduler *scheduler, Request *request)
+void state_accept(Shard *shard, Request *request)
 {
-    request->arrival_number = scheduler->arrival_count++;
-    request->arrival_ns = scheduler->now_ns;
-    scheduler->unfinished_count++;
-    request_table_add(&scheduler->requests, request);
-    start_waiting(scheduler, request);
+    request->shard = shard;
+    request->arrival_number = shard->scheduler->arrival_count++;
+    request->arrival_ns = shard->scheduler->now_ns;
+    shard->unfinished_count++;
+    request_table_add(&shard->scheduler->requests, request);
+    start_waiting(shard, request);
 }
 
-void state_start(Scheduler *scheduler, Request *request, PrefixMatch match)
+void state_start(Shard *shard, Request *request, PrefixMatch match)
 {
-    stop_waiting(scheduler, request);
+    stop_waiting(shard, request);
     request->state = REQUEST_RUNNING;
-    enqueue(&scheduler->running, request);
-    request->slot = scheduler->free_slots.items[--scheduler->free_slots.count];
+    enqueue(&shard->running, request);
+    request->slot = shard->free_slots.items[--shard->free_slots.count];
     request->admitted_tokens = request_known_tokens(request);
-    request->issued_rows = match.page_count * scheduler->page_tokens;
+    request->issued_rows = match.page_count * shard->scheduler->page_tokens;
 
-    int32_t page_count = DIVIDE_UP(request->admitted_tokens, scheduler->page_tokens);
-    page_pool_share(scheduler->pool, &request->table, match);
-    CHECK(page_pool_extend(scheduler->pool, &request->table, page_count - match.page_count));
-    page_pool_promise(scheduler->pool, &request->table, request_prefix(request, request->admitted_tokens));
+    int32_t page_count = DIVIDE_UP(request->admitted_tokens, shard->scheduler->page_tokens);
+    page_pool_share(shard->pool, &request->table, match);
+    CHECK(page_pool_extend(shard->pool, &request->table, page_count - match.page_count));
+    page_pool_promise(shard->pool, &request->table, request_prefix(request, request->admitted_tokens));
 
     if (!request->has_run) {
         request->has_run = true;
         request->cached_tokens = request->issued_rows;
-        scheduler->load.prompt_tokens_cached += (uint64_t)request->cached_tokens;
+        shard->load.prompt_tokens_cached += (uint64_t)request->cached_tokens;
     }
 }
 
-void state_drain(Scheduler *scheduler, Request *request)
+void state_drain(Shard *shard, Request *request)
 {
     CHECK(request->state == REQUEST_RUNNING);
-    TAILQ_REMOVE(&scheduler->running, request, queue_entry);
+    TAILQ_REMOVE(&shard->running, request, queue_entry);
     request->state = REQUEST_DRAINING;
-    scheduler->draining_count++;
+    shard->draining_count++;
 }
 
-static void give_up_slot(Scheduler *scheduler, Request *request)
+static void give_up_slot(Shard *shard, Request *request)
 {
     /* A row issued ahead for a request that then finished may hold a token that was never confirmed. */
     int32_t written = MIN(request->issued_rows, request_known_tokens(request));
-    page_pool_release(scheduler->pool, &request->table, request_prefix(request, written));
-    array_push(&scheduler->free_slots, request->slot);
-    scheduler->draining_count--;
-    scheduler->load_has_changed = true;
+    page_pool_release(shard->pool, &request->table, request_prefix(request, written));
+    array_push(&shard->free_slots, request->slot);
+    shard->draining_count--;
+    shard->load_has_changed = true;
 }
 
-static void forget(Scheduler *scheduler, Request *request)
+static void forget(Shard *shard, Request *request)
 {
     if (request->has_grammar) {
         Pb__ToWorker message = PB__TO_WORKER__INIT;
         message.released_grammars = &request->id;
         message.n_released_grammars = 1;
-        scheduler->outlet.to_workers(scheduler->outlet.context, &message);
+        state_tell_shard(shard, &message);
     }
-    request_table_remove(&scheduler->requests, request);
+    request_table_remove(&shard->scheduler->requests, request);
 }
 
-void state_settle(Scheduler *scheduler, Request *request)
+void state_settle(Shard *shard, Request *request)
 {
     if (request->state == REQUEST_DRAINING && request->steps_in_flight == 0) {
-        give_up_slot(scheduler, request);
+        give_up_slot(shard, request);
         if (request->is_finished)
             request->state = REQUEST_DONE;
         else
-            start_waiting(scheduler, request);
+            start_waiting(shard, request);
     }
-    if (request->state == REQUEST_DONE && !state_awaits_grammar(scheduler, request))
-        forget(scheduler, request);
+    if (request->state == REQUEST_DONE && !state_awaits_grammar(request))
+        forget(shard, request);
 }
 
-void state_preempt(Scheduler *scheduler, Request *request)
+void state_preempt(Shard *shard, Request *request)
 {
     request->preemptions++;
-    scheduler->load.preemptions++;
-    state_drain(scheduler, request);
-    state_settle(scheduler, request);
+    shard->load.preemptions++;
+    state_drain(shard, request);
+    state_settle(shard, request);
 }
 
-void state_finish(Scheduler *scheduler, Request *request, Pb__Output *output, Pb__Finish__Reason reason,
-                  const char *message)
+void state_finish(Shard *shard, Request *request, Pb__Output *output, Pb__Finish__Reason reason, const char *message)
 {
     CHECK(!request->is_finished);
     request->is_finished = true;
-    scheduler->unfinished_count--;
+    shard->unfinished_count--;
+    shard->load_has_changed = true;
     if (request->state == REQUEST_RUNNING) {
-        state_drain(scheduler, request);
+        state_drain(shard, request);
     } else if (request->state == REQUEST_WAITING) {
-        stop_waiting(scheduler, request);
+        stop_waiting(shard, request);
         request->state = REQUEST_DONE;
     }
-    outbox_set_finish(&scheduler->outbox, output ? output : outbox_add_output(&scheduler->outbox, request), reason,
-                      message);
-    state_settle(scheduler, request);
+    Outbox *outbox = &shard->scheduler->outbox;
+    outbox_set_finish(outbox, output ? output : outbox_add_output(outbox, request), reason, message);
+    state_settle(shard, request);
 }

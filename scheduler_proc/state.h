@@ -9,6 +9,7 @@
  * a step that names it is unreported. */
 #pragma once
 
+#include "dp_attention/layout.h"
 #include "scheduler_proc/outbox.h"
 #include "scheduler_proc/request_table.h"
 #include "scheduler_proc/scheduler.h"
@@ -24,20 +25,13 @@ typedef struct {
     char *failure;
 } ProfileCall;
 
-struct Scheduler {
-    const Options *options;
-    SchedulerOutlet outlet;
-    int32_t rank_count;
-    int32_t vocabulary_size;
-    int32_t page_tokens;
-    int32_t step_rows_max;
-    int32_t request_tokens_max;
-    int64_t now_ns;
+/* The requests, slots and pages of the ranks that attend together. Without DP attention there is one. */
+struct Shard {
+    Scheduler *scheduler;
+    RankRange ranks;
 
-    RequestTable requests;
     RequestQueue waiting;
     RequestQueue running;
-    uint64_t arrival_count;
     int32_t unfinished_count;
     int32_t waiting_count;
     int32_t unstarted_count; /* of the waiting; the others were preempted */
@@ -49,6 +43,28 @@ struct Scheduler {
     double reserve_share; /* of the growth that running requests are allowed, how much admission sets aside */
 
     Step steps[STEPS_IN_FLIGHT_MAX]; /* a ring, by number */
+    bool has_room;                   /* in the step being planned, every request that decodes has found a page */
+
+    Pb__Load load; /* its totals are always current */
+    bool load_has_changed;
+};
+
+struct Scheduler {
+    const Options *options;
+    SchedulerOutlet outlet;
+    Layout layout;
+    int32_t rank_count;
+    int32_t vocabulary_size;
+    int32_t page_tokens;
+    int32_t step_rows_max; /* of a shard */
+    int32_t request_tokens_max;
+    int64_t now_ns;
+
+    Shard *shards;
+    RequestTable requests;
+    uint64_t arrival_count;
+
+    RankSet reported[STEPS_IN_FLIGHT_MAX]; /* a ring, by the step's number */
     uint64_t issued_steps;
     uint64_t retired_steps;
     int64_t busy_since_ns; /* when the device could start on the oldest step in flight */
@@ -59,29 +75,43 @@ struct Scheduler {
     bool has_shut_down;
 
     Outbox outbox;
-    Pb__Load load; /* its totals are always current */
-    bool load_has_changed;
 };
 
-static inline Step *state_step(Scheduler *scheduler, uint64_t number)
+static inline Shard *state_shards_end(const Scheduler *scheduler)
 {
-    return &scheduler->steps[number % STEPS_IN_FLIGHT_MAX];
+    return scheduler->shards + scheduler->layout.shard_count;
 }
 
-static inline bool state_awaits_grammar(const Scheduler *scheduler, const Request *request)
+static inline Step *state_step(Shard *shard, uint64_t number)
 {
-    return request->has_grammar && request->prepared_ranks.count < scheduler->rank_count;
+    return &shard->steps[number % STEPS_IN_FLIGHT_MAX];
 }
 
-void state_accept(Scheduler *scheduler, Request *request);
+static inline RankSet *state_reported(Scheduler *scheduler, uint64_t step_number)
+{
+    return &scheduler->reported[step_number % STEPS_IN_FLIGHT_MAX];
+}
+
+static inline bool state_awaits_grammar(const Request *request)
+{
+    return request->has_grammar && request->prepared_ranks.count < request->shard->ranks.count;
+}
+
+static inline void state_tell_shard(const Shard *shard, const Pb__ToWorker *message)
+{
+    const SchedulerOutlet *outlet = &shard->scheduler->outlet;
+    outlet->to_workers(outlet->context, shard->ranks, message);
+}
+
+/* The request stays with this shard, and the functions below must be given the same one. */
+void state_accept(Shard *shard, Request *request);
 /* There must be a free slot, and available pages for the known tokens that `match` leaves. */
-void state_start(Scheduler *scheduler, Request *request, PrefixMatch match);
-void state_drain(Scheduler *scheduler, Request *request);
+void state_start(Shard *shard, Request *request, PrefixMatch match);
+void state_drain(Shard *shard, Request *request);
 
 /* These may destroy the request. */
-void state_preempt(Scheduler *scheduler, Request *request);
+void state_preempt(Shard *shard, Request *request);
 /* `output` is the request's latest, or NULL to add one. */
-void state_finish(Scheduler *scheduler, Request *request, Pb__Output *output, Pb__Finish__Reason reason,
-                  const char *message);
+void state_finish(Shard *shard, Request *request, Pb__Output *output, Pb__Finish__Reason reason, const char *message);
 /* Makes any move that was waiting for a step or a grammar. */
-void state_settle(Scheduler *scheduler, Request *request);
+void state_settle(Shard *shard, Request *request);

@@ -6,7 +6,8 @@ void step_begin(Step *step, uint64_t number)
     step->row_count = step->draw_count = 0;
     step->sequences.count = step->admissions.count = step->page_writes.count = 0;
     step->slots.count = step->token_counts.count = step->followers.count = step->tokens.count = 0;
-    step->reported = (RankSet){0};
+    step->report_count = 0;
+    step->has_long = false;
     step->result = NULL;
     arena_reset(&step->message_arena);
 }
@@ -81,6 +82,7 @@ void step_add_rows(Step *step, Request *request, int32_t count)
     array_push(&step->followers, follower);
     array_push(&step->sequences, (StepSequence){request, start, end, follower == FOLLOWER_DRAW});
     step->row_count += count;
+    step->has_long |= count > 1;
     step->draw_count += follower == FOLLOWER_DRAW;
     request->issued_rows = end;
     request->steps_in_flight++;

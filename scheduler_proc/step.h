@@ -1,4 +1,4 @@
-/* One step: the message that is built for the workers, and what must be remembered until all of them report it. */
+/* One shard's part of a step: the message for its workers, and what must be remembered until all of them report it. */
 #pragma once
 
 #include "proto/worker.pb-c.h"
@@ -21,6 +21,7 @@ typedef struct {
     uint64_t number;
     int32_t row_count;
     int32_t draw_count;
+    bool has_long;
     ARRAY(StepSequence) sequences;
 
     ARRAY(Pb__Admission *) admissions;
@@ -31,10 +32,10 @@ typedef struct {
     ARRAY(int32_t) tokens;
     Arena message_arena;
 
-    RankSet reported;
+    int32_t report_count;
     int32_t first_reporter;
     uint64_t checksum;
-    Pb__StepResult *result; /* rank 0's */
+    Pb__StepResult *result; /* the first rank's */
     Arena result_arena;     /* Outputs borrow from it, so it is kept until the next result replaces it */
 } Step;
 

@@ -43,7 +43,8 @@ static bool load_text_tools(ServedModel *model, const char *folder, Error *error
 
 bool served_model_load(ServedModel *model, const Options *options, const Topology *topology, Error *error)
 {
-    *model = (ServedModel){.options = options, .instance_count = topology->instance_count};
+    *model =
+        (ServedModel){.options = options, .replica_count = topology->instance_count * options_shard_count(options)};
     if (!model_config_load(&model->config, topology->model_folder, options, error))
         return false;
     for (int32_t i = 0; i < model->config.eos_token_count; i++)

@@ -19,9 +19,9 @@ typedef struct {
     Json *preferred_sampling; /* --preferred-sampling-params, or NULL */
     TokenIds end_tokens;      /* every token with which the model ends a reply */
 
-    /* From the instances, once they are ready. */
-    int32_t instance_count;
-    int32_t request_tokens_max; /* prompt and output together, on whichever instance */
+    /* From the replicas, once they are ready. */
+    int32_t replica_count;
+    int32_t request_tokens_max; /* prompt and output together, on whichever replica */
 } ServedModel;
 
 /* Call served_model_release whether or not it succeeds. */

@@ -159,9 +159,9 @@ static void on_part_ready(void *context)
         return;
     ServedModel *model = &process->model;
     model->request_tokens_max = model->config.context_tokens;
-    for (int32_t i = 0; i < model->instance_count; i++)
+    for (int32_t i = 0; i < model->replica_count; i++)
         model->request_tokens_max =
-            MIN(model->request_tokens_max, engine_instance(process->service.engine, i)->request_tokens_max);
+            MIN(model->request_tokens_max, engine_replica(process->service.engine, i)->request_tokens_max);
 
     Error error;
     if (model->options->skip_server_warmup)

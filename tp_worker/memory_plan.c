@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "common/arithmetic.h"
+#include "dp_attention/layout.h"
 
 #define GIB (1024.0 * 1024 * 1024)
 
@@ -79,8 +80,9 @@ bool memory_plan_limits(const MemoryPolicy *policy, size_t total_bytes, BatchLim
     if (!choose_page_tokens(policy, &limits->page_tokens, error))
         return false;
     limits->pages_per_slot = DIVIDE_UP(policy->config->context_tokens, limits->page_tokens);
-    limits->slots = options->max_running_requests > 0 ? options->max_running_requests : tier->slots;
-    limits->rows = MAX(choose_rows(options, tier), limits->slots);
+    limits->slots =
+        options->max_running_requests > 0 ? layout_share_of(options, options->max_running_requests) : tier->slots;
+    limits->rows = MAX(layout_share_of(options, choose_rows(options, tier)), limits->slots);
     limits->logit_rows = MIN(MAX(limits->slots, LOGIT_ROWS_MIN), MIN(limits->rows, LOGIT_ROWS_MAX));
 
     int32_t most_slots = MIN(SLOTS_MAX, INT32_MAX / limits->pages_per_slot);
@@ -88,10 +90,10 @@ bool memory_plan_limits(const MemoryPolicy *policy, size_t total_bytes, BatchLim
         return error_set(error, ERROR_BAD_REQUEST,
                          "--max-running-requests can be at most %d with this context length and page size, got %d.",
                          most_slots, limits->slots);
-    if (limits->rows > ROWS_MAX)
+    if ((int64_t)limits->rows * options_shard_count(options) > ROWS_MAX)
         return error_set(error, ERROR_BAD_REQUEST,
-                         "A step can hold at most %d tokens, and --chunked-prefill-size asks for %d.", ROWS_MAX,
-                         limits->rows);
+                         "A step can hold at most %d tokens, and --chunked-prefill-size asks for %ld.", ROWS_MAX,
+                         (long)limits->rows * options_shard_count(options));
     return true;
 }
 
@@ -115,7 +117,9 @@ static double gpu_pool_bytes(const MemoryPolicy *policy, const MemoryUse *use)
 /* A host's memory is not Sluice's alone, and the prefix cache will in time touch all that it is given. */
 static double cpu_pool_bytes(const MemoryPolicy *policy, const BatchLimits *limits, const MemoryUse *use)
 {
-    double room = (double)use->free_bytes / share_count(policy);
+    /* The host's other workers start side by side with this one, and have yet to touch their weights. */
+    double others_bytes = (share_count(policy) - 1.0) * (double)(use->weight_bytes + use->working_bytes);
+    double room = ((double)use->free_bytes - others_bytes) / share_count(policy);
     if (policy->options->mem_fraction_static > 0)
         return fmin(static_pool_bytes(policy, use, policy->options->mem_fraction_static), 0.9 * room);
     if (policy->options->max_total_tokens > 0)
@@ -152,7 +156,7 @@ void memory_plan_log(const MemoryPolicy *policy, const BatchLimits *limits, cons
     log_write(level, "Memory on %s: weights %.2f GiB (%s), KV cache %.2f GiB, working %.2f GiB, of %.1f GiB",
               policy->device->name, use->weight_bytes / GIB, dtype_name(policy->config->dtype),
               (double)page_count * (double)use->page_bytes / GIB, use->working_bytes / GIB, use->total_bytes / GIB);
-    log_write(level, "Room for %d tokens in pages of %d, %d running requests, %d tokens a step, a context of %d",
-              (page_count - 1) * limits->page_tokens, limits->page_tokens, limits->slots, limits->rows,
-              policy->config->context_tokens);
+    log_write(level, "Room%s for %d tokens in pages of %d, %d running requests, %d tokens a step, a context of %d",
+              options_shard_count(policy->options) > 1 ? " in each shard" : "", (page_count - 1) * limits->page_tokens,
+              limits->page_tokens, limits->slots, limits->rows, policy->config->context_tokens);
 }

@@ -6,6 +6,10 @@
 #include "common/clock.h"
 #include "tp_worker/digest.h"
 
+enum {
+    DEFAULT_GRAPH_ROWS = 256,
+};
+
 static bool is_choice(const char *flag, const char *choice)
 {
     return flag && strcmp(flag, choice) == 0;
@@ -19,13 +23,18 @@ static bool is_given(const char *flag)
 bool rank_read_config(ModelConfig *config, const Options *options, const char *model_folder, Error *error)
 {
     if (!model_config_load(config, model_folder, options, error) ||
-        !model_check_split(config, options->tp_size, 1, error))
+        !model_check_split(config, options->tp_size, options_shard_count(options), error))
         return false;
     if (is_given(options->kv_cache_dtype) && config->dtype != DTYPE_BF16)
         return error_set(error, ERROR_UNSUPPORTED,
                          "--kv-cache-dtype %s needs --dtype bfloat16: the KV cache has the model's type, which is %s.",
                          options->kv_cache_dtype, dtype_name(config->dtype));
     return true;
+}
+
+DType rank_gpu_dtype(const ModelConfig *config, const Options *options)
+{
+    return config->dtype == DTYPE_F32 && !is_given(options->dtype) ? DTYPE_BF16 : config->dtype;
 }
 
 Backend *rank_open_backend(ModelConfig *config, const Options *options, const Topology *topology, Peers *peers,
@@ -38,9 +47,11 @@ Backend *rank_open_backend(ModelConfig *config, const Options *options, const To
                             .attention_backend = options->attention_backend,
                             .deterministic = options->enable_deterministic_inference,
                             .peers = peers,
+                            .shard_count = options_shard_count(options),
+                            .splits_steps = options->enable_two_batch_overlap,
                             .join_timeout_seconds = options->dist_timeout};
     Backend *backend = backend_open(options->device, &wanted, error);
-    if (!backend || config->dtype != DTYPE_F32 || is_given(options->dtype) || is_choice(backend->info.kind, "cpu"))
+    if (!backend || config->dtype == rank_gpu_dtype(config, options) || is_choice(backend->info.kind, "cpu"))
         return backend;
 
     if (topology->rank == 0)
@@ -50,18 +61,22 @@ Backend *rank_open_backend(ModelConfig *config, const Options *options, const To
     return backend_open(options->device, &wanted, error);
 }
 
-static bool record_model(Rank *rank, ModelPlacement *placement, Error *error)
+bool rank_record(Rank *rank, Error *error)
 {
-    const Topology *topology = rank->policy.topology;
-    Backend *backend = rank->backend;
-    backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
-    *placement =
-        (ModelPlacement){topology->rank, topology->rank_count, .activation_dtype = backend->info.activation_dtype};
-    if (!memory_plan_limits(&rank->policy, rank->use.total_bytes, &placement->limits, error))
+    const MemoryPolicy *policy = &rank->policy;
+    ModelPlacement placement = {.rank = policy->topology->rank,
+                                .rank_count = policy->topology->rank_count,
+                                .activation_dtype = policy->device->activation_dtype,
+                                .shard_count = options_shard_count(policy->options),
+                                .splits_steps = policy->options->enable_two_batch_overlap};
+    if (!memory_plan_limits(policy, rank->use.total_bytes, &placement.limits, error))
         return false;
-    model_record(&rank->model, &rank->config, placement);
+    model_record(&rank->model, &rank->config, &placement);
+    rank->buffers = step_buffers_plan(&placement.limits, rank->config.vocabulary_size, rank->model.second_half_row);
+    rank->activation_bytes = program_plan(rank->model.program);
     rank->use.weight_bytes = manifest_bytes(&rank->model.manifest);
-    rank->use.page_bytes = model_page_bytes(&rank->model) + placement->limits.page_tokens * sizeof(int32_t);
+    rank->use.working_bytes = rank->activation_bytes + rank->buffers.device_bytes;
+    rank->use.page_bytes = model_page_bytes(&rank->model) + placement.limits.page_tokens * sizeof(int32_t);
     return true;
 }
 
@@ -94,17 +109,15 @@ static bool start_loading(Rank *rank, Error *error)
     return rank->loader != NULL;
 }
 
-static bool take_working_memory(Rank *rank, const BatchLimits *limits, Error *error)
+static bool take_working_memory(Rank *rank, Error *error)
 {
     Backend *backend = rank->backend;
-    size_t activation_bytes = program_plan(rank->model.program);
-    void *block = backend->allocate_exchanged(backend, activation_bytes, error);
+    void *block = backend->allocate_exchanged(backend, rank->activation_bytes, error);
     const Tensor *hidden_states = rank->policy.options->enable_return_hidden_states ? rank->model.hidden_states : NULL;
-    if (!block ||
-        !step_buffers_allocate(&rank->buffers, backend, limits, rank->config.vocabulary_size, hidden_states, error))
+    if (!block || !step_buffers_allocate(&rank->buffers, backend, hidden_states, error))
         return error_prefix(error, "No room to work in (lower --chunked-prefill-size or --max-running-requests)");
     program_bind(rank->model.program, block);
-    rank->use.working_bytes = activation_bytes + rank->buffers.device_bytes + backend->info.workspace_bytes;
+    rank->use.working_bytes += backend->info.workspace_bytes;
     backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
     return true;
 }
@@ -113,12 +126,12 @@ bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Op
                const Topology *topology, Error *error)
 {
     *rank = (Rank){.config = *config, .backend = backend, .policy = {options, topology, &rank->config, &backend->info}};
-    ModelPlacement placement;
-    const BatchLimits *limits = &placement.limits;
-    return record_model(rank, &placement, error) && open_checkpoint(rank, error) &&
+    const BatchLimits *limits = &rank->buffers.batch.limits;
+    backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
+    return rank_record(rank, error) && open_checkpoint(rank, error) &&
            backend->prepare(backend, program_forward(rank->model.program), program_head(rank->model.program), limits,
                             error) &&
-           start_loading(rank, error) && take_working_memory(rank, limits, error) &&
+           start_loading(rank, error) && take_working_memory(rank, error) &&
            memory_plan_pages(&rank->policy, limits, &rank->use, &rank->page_count, error);
 }
 
@@ -135,7 +148,7 @@ static bool make_pool(Rank *rank, Error *error)
         pool->data = next;
         next += ROUND_UP(tensor_bytes(pool), TENSOR_ALIGNMENT);
     }
-    rank->buffers.batch.kv_tokens = (int32_t *)next;
+    rank->buffers.batch.kv_tokens = rank->buffers.second_batch.kv_tokens = (int32_t *)next;
     return true;
 }
 
@@ -170,6 +183,21 @@ void rank_close(Rank *rank)
     model_release(&rank->model);
 }
 
+static int32_t graph_rows(const Rank *rank)
+{
+    const Options *options = rank->policy.options;
+    if (options->disable_cuda_graph || !rank->backend->capture)
+        return 0;
+    return MIN(options->cuda_graph_max_bs > 0 ? options->cuda_graph_max_bs : DEFAULT_GRAPH_ROWS,
+               rank->buffers.batch.limits.slots);
+}
+
+Layout rank_layout(const Rank *rank)
+{
+    return layout_make(rank->policy.options, rank->policy.topology->rank_count, graph_rows(rank),
+                       rank->buffers.batch.limits.rows);
+}
+
 Pb__Capacity rank_capacity(const Rank *rank)
 {
     const DeviceInfo *device = &rank->backend->info;
@@ -185,6 +213,7 @@ Pb__Capacity rank_capacity(const Rank *rank)
     capacity.page_count = rank->page_count;
     capacity.slot_count = limits->slots;
     capacity.step_tokens = limits->rows;
+    capacity.graph_tokens = graph_rows(rank);
     capacity.weight_bytes = rank->use.weight_bytes;
     capacity.page_bytes = rank->use.page_bytes;
     capacity.working_bytes = rank->use.working_bytes;

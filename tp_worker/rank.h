@@ -2,6 +2,7 @@
  * halves, because the ranks must agree on the size of the pool between them. The weights load meanwhile. */
 #pragma once
 
+#include "dp_attention/layout.h"
 #include "proto/request.pb-c.h"
 #include "tp_worker/memory_plan.h"
 #include "tp_worker/models/model.h"
@@ -18,6 +19,7 @@ typedef struct {
 
     MemoryPolicy policy;
     MemoryUse use;
+    size_t activation_bytes;
     Checkpoint *checkpoint;
     Loader *loader;
     int64_t load_start_ns;
@@ -25,8 +27,13 @@ typedef struct {
 
 /* Reads the model's configuration, and checks it against the flags. */
 bool rank_read_config(ModelConfig *config, const Options *options, const char *model_folder, Error *error);
+DType rank_gpu_dtype(const ModelConfig *config, const Options *options);
 Backend *rank_open_backend(ModelConfig *config, const Options *options, const Topology *topology, Peers *peers,
                            Error *error);
+
+/* The first part of rank_open, which needs no backend: given `config`, `policy` and `use.total_bytes`, records the
+ * model and works out the memory that it will take. */
+bool rank_record(Rank *rank, Error *error);
 
 /* Takes over `backend`, even on failure. Returns with all memory taken but the pool's. */
 bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Options *options,
@@ -35,6 +42,7 @@ bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Op
 bool rank_complete(Rank *rank, int32_t page_count, Error *error);
 void rank_close(Rank *rank);
 
+Layout rank_layout(const Rank *rank);
 /* Its strings are borrowed from the rank. */
 Pb__Capacity rank_capacity(const Rank *rank);
 uint64_t rank_model_digest(const Rank *rank);

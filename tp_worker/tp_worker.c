@@ -8,7 +8,6 @@
 #include "tp_worker/step/runner.h"
 
 enum {
-    DEFAULT_GRAPH_ROWS = 256,
     GRAMMAR_SECONDS_MAX = 30,
 };
 
@@ -21,6 +20,7 @@ typedef struct {
     Link *link;
     Arena inbox;
     Rank rank;
+    Layout layout;
     Grammars *grammars;
     Trace *trace;
     Runner *runner; /* NULL until Start */
@@ -51,7 +51,7 @@ static bool send_hello(Worker *worker, Error *error)
 static bool send_result(void *context, Pb__StepResult *result, Error *error)
 {
     Worker *worker = context;
-    if (worker->topology->rank != 0)
+    if (!layout_leads_shard(&worker->layout, worker->topology->rank))
         result->n_tokens = result->n_sequences = 0;
     Pb__FromWorker message = PB__FROM_WORKER__INIT;
     message.step_result = result;
@@ -72,19 +72,13 @@ static bool send_done(Worker *worker, const uint64_t *grammar_id, Error *refusal
     return tell_scheduler(worker, &message, error);
 }
 
-static int32_t graph_rows(const Options *options)
-{
-    if (options->disable_cuda_graph)
-        return 0;
-    return options->cuda_graph_max_bs > 0 ? options->cuda_graph_max_bs : DEFAULT_GRAPH_ROWS;
-}
-
 static bool start(Worker *worker, const Pb__Start *order, Error *error)
 {
     const Options *options = worker->options;
     Rank *rank = &worker->rank;
     if (!rank_complete(rank, order->page_count, error))
         return false;
+    worker->layout = rank_layout(rank);
     RunnerConfig config = {
         .backend = rank->backend,
         .model = &rank->model,
@@ -93,7 +87,8 @@ static bool start(Worker *worker, const Pb__Start *order, Error *error)
         .sampling = {rank->config.vocabulary_size, options->enable_return_hidden_states, worker->grammars},
         .page_count = rank->page_count,
         .context_tokens = rank->config.context_tokens,
-        .graph_rows = graph_rows(options),
+        .layout = worker->layout,
+        .shard = layout_shard_of(&worker->layout, worker->topology->rank),
         .groups_prefixes = !options->enable_deterministic_inference && !options->disable_radix_cache,
         .report = send_result,
         .context = worker,
@@ -103,7 +98,7 @@ static bool start(Worker *worker, const Pb__Start *order, Error *error)
     if (!worker->runner)
         return false;
     if (rank->backend->capture && worker->topology->rank == 0)
-        log_info("Warmed up%s in %.2f s", config.graph_rows ? " and captured graphs" : "",
+        log_info("Warmed up%s in %.2f s", config.layout.decode_rows ? " and captured graphs" : "",
                  clock_seconds_since(start_ns));
     Pb__FromWorker message = PB__FROM_WORKER__INIT;
     message.has_started = message.started = true;
@@ -236,10 +231,13 @@ bool tp_worker_check(const Options *options, const char *model_folder, Error *er
     return rank_read_config(&config, options, model_folder, error);
 }
 
-bool tp_worker_run(const Options *options, const Topology *topology, Peers *peers, Error *error)
+bool tp_worker_run(const Options *options, const Topology *topology, Peers *peers)
 {
+    Error error;
     Worker worker = {.options = options, .topology = topology};
-    bool ok = open_worker(&worker, peers, error) && send_hello(&worker, error) && serve(&worker, error);
+    bool ok = open_worker(&worker, peers, &error) && send_hello(&worker, &error) && serve(&worker, &error);
+    if (!ok)
+        log_error("%s", error.message);
     close_worker(&worker);
     return ok;
 }

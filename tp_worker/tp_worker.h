@@ -9,5 +9,6 @@
  * The launcher calls it before it starts any process. */
 bool tp_worker_check(const Options *options, const char *model_folder, Error *error);
 
-/* `peers` is NULL for a lone rank. Returns true when told to shut down. */
-bool tp_worker_run(const Options *options, const Topology *topology, Peers *peers, Error *error);
+/* `peers` is NULL for a lone rank. Returns true when told to shut down. It logs a failure itself, before a teardown
+ * that can hang behind a stuck collective. */
+bool tp_worker_run(const Options *options, const Topology *topology, Peers *peers);

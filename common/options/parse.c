@@ -178,6 +178,15 @@ static bool settle(Options *options, Error *error)
     if (options->node_rank >= options->nnodes)
         return error_set(error, ERROR_BAD_REQUEST, "--node-rank (%d) must be less than --nnodes (%d).",
                          options->node_rank, options->nnodes);
+    if (options->tp_size % options_shard_count(options) != 0)
+        return error_set(
+            error, ERROR_BAD_REQUEST,
+            "--enable-dp-attention divides the ranks into shards, so --tp (%d) must be a multiple of --dp (%d).",
+            options->tp_size, options->dp_size);
+    if (options->enable_two_batch_overlap && options->tp_size == 1) {
+        add_notice(options, "--enable-two-batch-overlap has no effect: a lone rank has no communication to hide.");
+        options->enable_two_batch_overlap = false;
+    }
     return true;
 }
 

@@ -65,7 +65,7 @@ static const Flag communication_flags[] = {
     SWITCH("enable-flashinfer-allreduce-fusion"),
     VALUE("nccl-port"),
     LIST("numa-node"),
-    SWITCH("enable-two-batch-overlap"),
+    SWITCH("enable-dp-lm-head"),
     SWITCH("enable-single-batch-overlap"),
     VALUE("tbo-token-distribution-threshold"),
     {0},
@@ -168,9 +168,7 @@ static const Flag disaggregation_flags[] = {
     {0},
 };
 
-static const Flag dp_attention_flags[] = {
-    SWITCH("enable-dp-attention"),
-    SWITCH("enable-dp-lm-head"),
+static const Flag dense_split_flags[] = {
     VALUE("moe-dense-tp-size"),
     {0},
 };
@@ -231,7 +229,7 @@ const FlagGroup sglang_flag_groups[] = {
     {"speculative decoding", FLAG_REFUSED, speculation_flags},
     {"LoRA adapters", FLAG_REFUSED, lora_flags},
     {"prefill and decode disaggregation", FLAG_REFUSED, disaggregation_flags},
-    {"DP attention", FLAG_REFUSED, dp_attention_flags},
+    {"a separate TP size for dense layers", FLAG_REFUSED, dense_split_flags},
     {"all-to-all dispatch or balancing of experts", FLAG_REFUSED, expert_flags},
     {"pipeline parallelism", FLAG_REFUSED, pipeline_flags},
     {"TLS", FLAG_REFUSED, tls_flags},

@@ -127,7 +127,13 @@ static const Flag parallelism_flags[] = {
     {INTEGER(tp_size, "tp-size tensor-parallel-size tp", 1, RANKS_MAX), .initial = "1", .shared = true,
      .help = "Ranks in one replica, counted over all nodes."},
     {INTEGER(dp_size, "dp-size data-parallel-size dp", 1, 1024), .initial = "1", .shared = true,
-     .help = "Replicas behind the one port."},
+     .help = "Replicas behind the one port; with --enable-dp-attention, the shards that the ranks form."},
+    {SWITCH(enable_dp_attention, "enable-dp-attention"), .shared = true,
+     .help = "Give each of --dp shards its own requests and KV cache. The MLP spans all --tp ranks."},
+    {SWITCH(enable_two_batch_overlap, "enable-two-batch-overlap"), .shared = true,
+     .help = "Split large steps in two, so that one half computes while the other communicates."},
+    {INTEGER(two_batch_min_tokens, "two-batch-min-tokens", 2, 1 << 20), .initial = "128", .shared = true,
+     .help = "The tokens that a step's busiest shard needs for the step to be split."},
     {INTEGER(ep_size, "ep-size expert-parallel-size ep", 1, RANKS_MAX), .initial = "1", .shared = true,
      .help = "Spread whole experts over this many runs of ranks. It must divide --tp."},
     {STRING(load_balance_method, "load-balance-method"), .initial = "auto",
@@ -158,6 +164,9 @@ static const Flag log_flags[] = {
 
 static const Flag command_flags[] = {
     {STRING(config, "config"), .help = "A YAML file of flags. The command line overrides it."},
+    {SWITCH(dry_run, "dry-run"), .help = "Print how each rank would spend its memory, load nothing, and exit."},
+    {INTEGER(dry_run_gpu_gib, "dry-run-gpu-gib", 1, 1 << 20),
+     .help = "Plan --dry-run for GPUs with this much memory, in place of this host's device."},
     {SWITCH(wants_help, "help"), .help = "List the flags and exit."},
     {0},
 };

@@ -59,7 +59,7 @@ class Deployment:
         if launcher == "local":
             self.add(*flags)
         elif launcher == "mpirun":
-            self.add_mpirun(tp * dp, *flags)
+            self.add_mpirun(tp if "--enable-dp-attention" in flags else tp * dp, *flags)
         else:
             self.add_node(0, *flags)
             self.add_node(1, *flags)

@@ -1,11 +1,12 @@
 """Every way of starting gives the single host's answer, to the bit."""
 
+import contextlib
 import os
 import socket
 
 import pytest
 
-from launch.deployment import KEY, SCRIPT, answer
+from launch.deployment import KEY, SCRIPT, Deployment, answer
 from support.server import wait_until
 
 
@@ -26,6 +27,17 @@ def test_same_answer(deployment, single_host_answer, launcher, tp, dp):
     assert set(deployment.stop()) == {0}
     deployment.wait_gone()
     assert "error" not in deployment.log.lower()
+
+
+@pytest.mark.parametrize("launcher", ["nodes", "mpirun"])
+def test_same_answer_with_dp_attention(deployment, tiny_model, device, launcher):
+    layout = {"tp": 4, "dp": 2, "flags": ("--enable-dp-attention", "--enable-two-batch-overlap")}
+    with contextlib.closing(Deployment(tiny_model, device)) as alone:
+        expected = answer(alone.start("local", **layout).front)
+    deployment.start(launcher, **layout)
+    assert [answer(deployment.front, data_parallel_rank=shard) for shard in range(2)] == [expected] * 2
+    assert set(deployment.stop()) == {0}
+    deployment.wait_gone()
 
 
 def test_nodes_start_in_any_order_and_answer_probes(deployment, single_host_answer):

@@ -33,6 +33,7 @@ typedef struct {
 struct FakeWorker {
     Pb__Capacity capacity;
     const JobList *jobs;
+    int32_t shard;
     bool returns_tokens;
     Slot *slots;
     uint64_t *kv;
@@ -53,12 +54,13 @@ typedef struct {
     Arena *arena;
 } Run;
 
-FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs, bool returns_tokens)
+FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs, int32_t shard, bool returns_tokens)
 {
     FakeWorker *worker = NEW(FakeWorker);
     *worker = (FakeWorker){
         .capacity = *capacity,
         .jobs = jobs,
+        .shard = shard,
         .returns_tokens = returns_tokens,
         .slots = NEW_ARRAY(Slot, capacity->slot_count),
         .kv = NEW_ARRAY(uint64_t, (size_t)capacity->page_count * capacity->page_tokens),
@@ -132,6 +134,7 @@ static void admit(FakeWorker *worker, const Pb__Admission *admission)
            admission->slot);
     EXPECT(!admission->sampling->grammar, "an admission carries a grammar");
     slot->job = worker->jobs->items[admission->sampling->top_k];
+    assert_int_equal(slot->job->spec.shard, worker->shard);
     slot->use.tenancy = ++worker->tenancy_count;
     slot->pages.count = 0;
     slot->length = admission->computed_tokens;
@@ -272,7 +275,8 @@ static void run_rows(FakeWorker *worker, const Run *run)
 
 static Run *describe_runs(const FakeWorker *worker, const Pb__Step *step, Arena *arena)
 {
-    EXPECT(step->n_slots > 0 && step->n_token_counts == step->n_slots && step->n_followers == step->n_slots,
+    EXPECT((step->n_slots > 0 || step->header) && step->n_token_counts == step->n_slots &&
+               step->n_followers == step->n_slots,
            "a step is empty or uneven");
     Run *runs = ARENA_ARRAY(arena, Run, step->n_slots);
     size_t token_count = 0;

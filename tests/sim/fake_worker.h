@@ -9,7 +9,7 @@
 typedef struct FakeWorker FakeWorker;
 
 /* It learns which job an Admission is for from Sampling.top_k, which the toy model has no other use for. */
-FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs, bool returns_tokens);
+FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs, int32_t shard, bool returns_tokens);
 void fake_worker_destroy(FakeWorker *worker);
 
 /* `reported_steps` is how many steps the scheduler had heard of from every rank when it sent this one. */

@@ -22,6 +22,7 @@ typedef struct {
     uint64_t seed;
     int32_t salt; /* 0 for none */
     int64_t priority;
+    int32_t shard;
     bool has_stop_token;
     int32_t stop_token;
     JobGrammar grammar;

@@ -22,6 +22,8 @@ typedef struct {
     uint64_t preemptions;
     uint64_t cached_tokens;
     uint64_t steps;
+    uint64_t uneven_steps; /* with shards idle, prefilling and decoding, in a graph */
+    uint64_t split_steps;
 } Campaign;
 
 static Setup random_setup(Random *random)
@@ -47,6 +49,11 @@ static Setup random_setup(Random *random)
     options->disable_overlap_schedule = random_one_in(random, 4);
 
     setup.rank_count = random_one_in(random, 2) ? 1 : random_between(random, 2, SIMULATED_RANKS_MAX);
+    options->enable_dp_attention = setup.rank_count > 1 && !random_one_in(random, 3);
+    options->dp_size = setup.rank_count == 4 && random_one_in(random, 2) ? 2 : setup.rank_count;
+    options->enable_two_batch_overlap = setup.rank_count > 1 && random_one_in(random, 2);
+    options->two_batch_min_tokens = random_between(random, 2, 16);
+    capacity->graph_tokens = random_between(random, 0, capacity->slot_count);
     setup.seed = random->state;
     setup.delay_ns_max = random_one_in(random, 2) ? 0 : random_between(random, 0, 3 * NS_PER_MS);
     setup.grammar_ns_max = random_between(random, 0, 20 * NS_PER_MS);
@@ -84,8 +91,9 @@ static int32_t continue_earlier_job(Random *random, const JobList *jobs, int32_t
     return count;
 }
 
-static void submit_random_jobs(Random *random, Simulation *simulation, int32_t vocabulary_size)
+static void submit_random_jobs(Random *random, Simulation *simulation, const Setup *setup)
 {
+    int32_t vocabulary_size = setup->capacity.vocabulary_size;
     const JobList *jobs = &simulation_observations(simulation)->jobs;
     int32_t prompt[PROMPT_TOKENS_MAX];
     int32_t count = jobs->count && !random_one_in(random, 3) ? continue_earlier_job(random, jobs, prompt) : 0;
@@ -98,6 +106,7 @@ static void submit_random_jobs(Random *random, Simulation *simulation, int32_t v
             .prompt = prompt,
             .prompt_tokens = count,
             .max_new_tokens = random_between(random, 0, random_one_in(random, 4) ? 2 : NEW_TOKENS_MAX),
+            .shard = random_between(random, 0, options_shard_count(&setup->options) - 1),
             .seed = (uint64_t)random_between(random, 0, 2),
         };
         choose_extras(random, &spec);
@@ -116,7 +125,7 @@ static void act(Random *random, Simulation *simulation, const Setup *setup)
     else if (choice < 10)
         simulation_run_for(simulation, random_between(random, 0, 12) * NS_PER_MS);
     else
-        submit_random_jobs(random, simulation, setup->capacity.vocabulary_size);
+        submit_random_jobs(random, simulation, setup);
 }
 
 static void run_seed(Campaign *campaign)
@@ -137,6 +146,12 @@ static void run_seed(Campaign *campaign)
     campaign->preemptions += seen->load.preemptions;
     campaign->cached_tokens += seen->load.prompt_tokens_cached;
     campaign->steps += seen->load.steps;
+    for (size_t i = 0; i < seen->steps.count; i++) {
+        const StepRecord *step = &seen->steps.items[i];
+        campaign->uneven_steps +=
+            step->idle_shards && step->prefilling_shards && step->decode_count && step->is_captured;
+        campaign->split_steps += step->is_split;
+    }
     simulation_destroy(simulation);
 }
 
@@ -152,6 +167,7 @@ static void every_request_gets_what_it_would_alone(void **state)
         return;
     /* The traffic must be hard enough to prove something. */
     assert_true(campaign->preemptions > seed_count && campaign->cached_tokens > seed_count);
+    assert_true(campaign->uneven_steps > seed_count / 10 && campaign->split_steps > seed_count);
     for (int reason = 0; reason < REASON_COUNT; reason++)
         assert_true(campaign->finishes[reason] > seed_count / 10);
 }

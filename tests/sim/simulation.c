@@ -43,6 +43,9 @@ struct Simulation {
     size_t last_output_step;
     Arena inbound;  /* the message that the scheduler is being given */
     Arena outbound; /* the message that it has just sent */
+    int32_t step_messages;
+    const Pb__StepHeader *header; /* of the latest step */
+    Arena header_arena;
 };
 
 Setup setup_plain(void)
@@ -95,20 +98,66 @@ static uint64_t steps_reported_by_all(const Simulation *simulation)
     return least;
 }
 
-static void record_step(Simulation *simulation, const Pb__Step *step)
+/* The first shard's header is kept, and the others' must be the same. */
+static void check_header(Simulation *simulation, int32_t shard, const Pb__Step *step, int32_t rows)
+{
+    const Pb__StepHeader *header = step->header;
+    const Options *options = &simulation->setup.options;
+    size_t shard_count = (size_t)options_shard_count(options);
+    bool is_split = header && header->n_shard_rows == 2 * shard_count;
+    EXPECT(is_split || !options->enable_two_batch_overlap || rows < options->two_batch_min_tokens,
+           "a large step is whole");
+    if (!header) {
+        assert_int_equal(shard_count, 1);
+        return;
+    }
+    if (shard == 0) {
+        arena_reset(&simulation->header_arena);
+        simulation->header = message_copy(&simulation->header_arena, &header->base);
+    }
+    const Pb__StepHeader *first = simulation->header;
+    assert_int_equal(header->n_shard_rows, first->n_shard_rows);
+    assert_memory_equal(header->shard_rows, first->shard_rows, header->n_shard_rows * sizeof(int32_t));
+    assert_true(header->has_long == first->has_long && header->is_captured == first->is_captured);
+
+    assert_true(is_split ? options->enable_two_batch_overlap : header->n_shard_rows == shard_count);
+    int32_t leading = header->shard_rows[shard], trailing = is_split ? header->shard_rows[shard_count + shard] : 0;
+    if (header->is_captured)
+        EXPECT(leading + trailing >= rows && leading == header->shard_rows[0] && (!is_split || trailing == leading),
+               "a graph does not fit a shard");
+    else
+        EXPECT(leading + trailing == rows && (!is_split || leading == (rows + 1) / 2),
+               "an eager step is padded, or split unevenly");
+    for (size_t i = 0; i < step->n_token_counts; i++)
+        EXPECT(step->token_counts[i] <= 1 || header->has_long, "the header hides a prompt");
+}
+
+static void record_step(Simulation *simulation, int32_t shard, const Pb__Step *step)
 {
     Observations *seen = &simulation->seen;
-    StepRecord record = {.issued_ns = seen->now_ns};
-    for (size_t i = 0; i < step->n_token_counts; i++)
-        record.decode_count += step->token_counts[i] == 0;
-    record.row_count = record.decode_count + (int32_t)step->n_tokens;
-    array_push(&seen->steps, record);
-
     const Options *options = &simulation->setup.options;
+    int32_t shard_count = options_shard_count(options), decode_count = 0;
+    assert_int_equal(shard, simulation->step_messages++ % shard_count);
+    if (shard == 0)
+        array_push(&seen->steps, (StepRecord){.issued_ns = seen->now_ns});
+    for (size_t i = 0; i < step->n_token_counts; i++)
+        decode_count += step->token_counts[i] == 0;
+    check_header(simulation, shard, step, decode_count + (int32_t)step->n_tokens);
+
+    StepRecord *record = &seen->steps.items[seen->steps.count - 1];
+    record->decode_count += decode_count;
+    record->row_count += decode_count + (int32_t)step->n_tokens;
+    record->idle_shards += step->n_slots == 0;
+    record->prefilling_shards += step->n_tokens > 0;
+    record->is_split = step->header && step->header->n_shard_rows > (size_t)shard_count;
+    record->is_captured = step->header && step->header->is_captured;
+    EXPECT(record->idle_shards < shard_count, "a step is empty");
+
     uint64_t in_flight = seen->steps.count - steps_reported_by_all(simulation);
     seen->deepest_flight = MAX(seen->deepest_flight, in_flight);
     EXPECT(in_flight <= (options->disable_overlap_schedule ? 1 : 2), "too many steps are in flight");
-    EXPECT(options->chunked_prefill_size <= 0 || step->n_tokens <= (size_t)options->chunked_prefill_size,
+    EXPECT(options->chunked_prefill_size <= 0 ||
+               step->n_tokens <= (size_t)MAX(options->chunked_prefill_size / shard_count, 1),
            "a step has more prompt rows than --chunked-prefill-size");
     EXPECT(seen->steps.count - simulation->last_output_step < STEPS_WITHOUT_OUTPUT_MAX, "steps run but nothing comes");
 }
@@ -132,14 +181,14 @@ static void answer(Simulation *simulation, Rank *rank, Pb__Done done)
     post(simulation, &rank->answers, &reply.base, simulation->seen.now_ns + work_ns);
 }
 
-static void to_workers(void *context, const Pb__ToWorker *sent)
+static void to_workers(void *context, RankRange ranks, const Pb__ToWorker *sent)
 {
     Simulation *simulation = context;
     arena_reset(&simulation->outbound);
     const Pb__ToWorker *message = message_copy(&simulation->outbound, &sent->base);
     if (message->step)
-        record_step(simulation, message->step);
-    for (Rank *rank = simulation->ranks; rank < simulation->ranks + simulation->setup.rank_count; rank++) {
+        record_step(simulation, ranks.first / ranks.count, message->step);
+    for (Rank *rank = simulation->ranks + ranks.first; rank < simulation->ranks + ranks.first + ranks.count; rank++) {
         for (size_t i = 0; i < message->n_prepares; i++)
             answer(simulation, rank, fake_worker_prepare(rank->worker, message->prepares[i]));
         if (message->step)
@@ -151,17 +200,36 @@ static void to_workers(void *context, const Pb__ToWorker *sent)
     }
 }
 
+static void take_load(Simulation *simulation, const Pb__Load *load)
+{
+    const Pb__Capacity *capacity = &simulation->setup.capacity;
+    assert_in_range(load->shard, 0, options_shard_count(&simulation->setup.options) - 1);
+    assert_in_range(load->used_tokens + load->cached_tokens, 0,
+                    (int64_t)(capacity->page_count - 1) * capacity->page_tokens);
+    assert_in_range(load->running_requests, 0, capacity->slot_count);
+
+    Pb__Load *sum = &simulation->seen.load, *last = &simulation->seen.shard_loads[load->shard];
+    sum->running_requests += load->running_requests - last->running_requests;
+    sum->waiting_requests += load->waiting_requests - last->waiting_requests;
+    sum->used_tokens += load->used_tokens - last->used_tokens;
+    sum->cached_tokens += load->cached_tokens - last->cached_tokens;
+    sum->pending_tokens += load->pending_tokens - last->pending_tokens;
+    sum->prompt_tokens_computed += load->prompt_tokens_computed - last->prompt_tokens_computed;
+    sum->prompt_tokens_cached += load->prompt_tokens_cached - last->prompt_tokens_cached;
+    sum->tokens_generated += load->tokens_generated - last->tokens_generated;
+    sum->preemptions += load->preemptions - last->preemptions;
+    sum->steps = load->steps;
+    *last = *load;
+}
+
 static void to_front(void *context, const Pb__FromScheduler *sent)
 {
     Simulation *simulation = context;
     Observations *seen = &simulation->seen;
-    const Pb__Capacity *capacity = &simulation->setup.capacity;
     arena_reset(&simulation->outbound);
     const Pb__FromScheduler *message = message_copy(&simulation->outbound, &sent->base);
-    seen->load = *message->load;
-    assert_in_range(seen->load.used_tokens + seen->load.cached_tokens, 0,
-                    (int64_t)(capacity->page_count - 1) * capacity->page_tokens);
-    assert_in_range(seen->load.running_requests, 0, capacity->slot_count);
+    for (size_t i = 0; i < message->n_loads; i++)
+        take_load(simulation, message->loads[i]);
     for (size_t i = 0; i < message->n_outputs; i++) {
         const Pb__Output *output = message->outputs[i];
         job_take_output(seen->jobs.items[output->id], output, seen->load.steps, &simulation->limits);
@@ -240,8 +308,10 @@ void simulation_settle(Simulation *simulation)
     assert_true(!seen->load.used_tokens && !seen->load.pending_tokens);
 
     const Scheduler *scheduler = simulation->scheduler;
-    assert_int_equal(page_pool_available_count(scheduler->pool), simulation->setup.capacity.page_count - 1);
-    assert_int_equal(scheduler->free_slots.count, simulation->setup.capacity.slot_count);
+    for (const Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        assert_int_equal(page_pool_available_count(shard->pool), simulation->setup.capacity.page_count - 1);
+        assert_int_equal(shard->free_slots.count, simulation->setup.capacity.slot_count);
+    }
     assert_int_equal(scheduler->requests.count, 0);
     assert_int_equal(scheduler_deadline_ns(scheduler), NO_DEADLINE);
     for (int32_t i = 0; i < simulation->setup.rank_count; i++)
@@ -297,8 +367,10 @@ Simulation *simulation_create(const Setup *setup)
     };
     simulation->scheduler = scheduler_create(&simulation->setup.options, capacity, setup->rank_count,
                                              (SchedulerOutlet){simulation, to_workers, to_front});
+    int32_t shard_ranks = setup->rank_count / options_shard_count(&setup->options);
     for (int32_t i = 0; i < setup->rank_count; i++)
-        simulation->ranks[i].worker = fake_worker_create(capacity, &simulation->seen.jobs, i == 0);
+        simulation->ranks[i].worker =
+            fake_worker_create(capacity, &simulation->seen.jobs, i / shard_ranks, i % shard_ranks == 0);
     return simulation;
 }
 
@@ -316,6 +388,7 @@ void simulation_destroy(Simulation *simulation)
     free(simulation->seen.jobs.items);
     free(simulation->seen.steps.items);
     free(simulation->from_front.letters.items);
+    arena_release(&simulation->header_arena);
     arena_release(&simulation->inbound);
     arena_release(&simulation->outbound);
     free(simulation);

@@ -20,10 +20,15 @@ typedef struct {
     int64_t row_ns;
 } Setup;
 
+/* Over all shards. */
 typedef struct {
     int64_t issued_ns;
     int32_t row_count;
     int32_t decode_count;
+    int32_t idle_shards;
+    int32_t prefilling_shards;
+    bool is_split;
+    bool is_captured;
 } StepRecord;
 
 /* What tests may look at. */
@@ -31,7 +36,8 @@ typedef struct {
     int64_t now_ns;
     JobList jobs;
     ARRAY(StepRecord) steps;
-    Pb__Load load; /* the latest */
+    Pb__Load shard_loads[SIMULATED_RANKS_MAX]; /* the latest */
+    Pb__Load load;                             /* their sum */
     uint64_t deepest_flight;
     int32_t controls_sent;
     int32_t controls_granted;

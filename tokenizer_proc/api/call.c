@@ -182,8 +182,8 @@ static void on_progress(void *context)
 
 static bool prepare_generation(Call *call)
 {
-    for (size_t i = 0; i < call->request.prompt_count && call->pinned_instance >= 0; i++)
-        call->request.prompts[i].instance = call->pinned_instance;
+    for (size_t i = 0; i < call->request.prompt_count && call->pinned_replica >= 0; i++)
+        call->request.prompts[i].replica = call->pinned_replica;
     if (!request_finish(&call->request, call->model, &call->arena, &call->error))
         return false;
     call->generation = generation_create(&call->request, call->model, &call->arena, &call->error);
@@ -239,11 +239,11 @@ static bool read_pinning_header(Call *call)
     if (!header || !call->endpoint->read)
         return true;
     char *end;
-    long instance = strtol(header, &end, 10);
-    if (end == header || *end || instance < 0 || instance >= call->model->instance_count)
+    long replica = strtol(header, &end, 10);
+    if (end == header || *end || replica < 0 || replica >= call->model->replica_count)
         return error_set(&call->error, ERROR_BAD_REQUEST, "X-Data-Parallel-Rank must be between 0 and %d, got \"%s\".",
-                         call->model->instance_count - 1, header);
-    call->pinned_instance = (int32_t)instance;
+                         call->model->replica_count - 1, header);
+    call->pinned_replica = (int32_t)replica;
     return true;
 }
 
@@ -255,7 +255,7 @@ void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchan
     call->endpoint = endpoint;
     call->exchange = exchange;
     call->path = http_path(exchange, &call->arena);
-    call->pinned_instance = -1;
+    call->pinned_replica = -1;
     call->received_unix_seconds = time(NULL);
     call->received_ns = clock_now_ns();
     call->state = arena_allocate(&call->arena, 1, endpoint->state_bytes);

@@ -36,7 +36,7 @@ struct Call {
     HttpExchange *exchange; /* for the loop only; NULL once the client has left or been answered */
     Arena arena;
     Text path;
-    int32_t pinned_instance; /* by a header, or -1 */
+    int32_t pinned_replica; /* by a header, or -1 */
     int64_t received_unix_seconds;
 
     void *state; /* state_bytes, zeroed */

@@ -24,7 +24,7 @@ static void reply_with_text(Call *call, const char *text)
 static void serve_health(Call *call)
 {
     if (engine_is_stalled(call->service->engine))
-        refuse(call, ERROR_UNAVAILABLE, "An instance has work, and has not finished a step for 20 seconds.");
+        refuse(call, ERROR_UNAVAILABLE, "A replica has work, and has not finished a step for 20 seconds.");
     else
         reply_with_text(call, "");
 }

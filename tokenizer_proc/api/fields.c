@@ -281,12 +281,12 @@ static bool read_placement(Call *call, const Json *body, size_t index, Error *er
     Prompt *prompt = &call->request.prompts[index];
     const char *rank_key = json_get(body, "routed_dp_rank") ? "routed_dp_rank" : "data_parallel_rank";
     const Json *priority, *rank;
-    int64_t instance = -1;
+    int64_t replica = -1;
     bool ok = fields_pick(call, body, "priority", index, &priority, error) &&
               fields_read_integer(priority, "priority", INT64_MIN + 1, INT64_MAX, &prompt->priority, error) &&
               fields_pick(call, body, rank_key, index, &rank, error) &&
-              fields_read_integer(rank, rank_key, 0, call->model->instance_count - 1, &instance, error);
-    prompt->instance = (int32_t)instance;
+              fields_read_integer(rank, rank_key, 0, call->model->replica_count - 1, &replica, error);
+    prompt->replica = (int32_t)replica;
     return ok;
 }
 

@@ -260,8 +260,8 @@ static void write_meta_info(JsonWriter *writer, const Call *call, const Choice *
     json_write_integer(writer, "reasoning_tokens", 0); /* this route parses no reasoning */
     json_write_integer(writer, "num_retractions", choice->preemptions);
     json_write_string(writer, "weight_version", call->model->options->weight_version);
-    if (call->model->instance_count > 1)
-        json_write_integer(writer, "dp_rank", choice->instance);
+    if (call->model->replica_count > 1)
+        json_write_integer(writer, "dp_rank", choice->replica);
     else
         json_write_null(writer, "dp_rank");
     if (scoring->outputs)

@@ -96,33 +96,33 @@ static void serve_model_info(Call *call)
 
 const Endpoint model_info_endpoint = {.act = serve_model_info};
 
-/* The flags, with what the instance has worked out in place of those that were left to it. */
-static void write_settings(JsonWriter *writer, const Call *call, const InstanceStatus *instance)
+/* The flags, with what the replica has worked out in place of those that were left to it. */
+static void write_settings(JsonWriter *writer, const Call *call, const ReplicaStatus *replica)
 {
     Options settings = *call->model->options;
-    settings.device = instance->capacity.device;
-    settings.dtype = instance->capacity.dtype;
-    settings.attention_backend = instance->capacity.attention_backend;
-    settings.context_length = instance->capacity.context_tokens;
-    settings.page_size = instance->capacity.page_tokens;
-    settings.max_running_requests = instance->capacity.slot_count;
+    settings.device = replica->capacity.device;
+    settings.dtype = replica->capacity.dtype;
+    settings.attention_backend = replica->capacity.attention_backend;
+    settings.context_length = replica->capacity.context_tokens;
+    settings.page_size = replica->capacity.page_tokens;
+    settings.max_running_requests = replica->capacity.slot_count * options_shard_count(&settings);
     options_write_json(&settings, writer);
     json_write_string(writer, "disaggregation_mode", "null");
 }
 
-static void write_internal_state(JsonWriter *writer, const Call *call, const InstanceStatus *instance)
+static void write_internal_state(JsonWriter *writer, const Call *call, const ReplicaStatus *replica)
 {
-    const Pb__Capacity *capacity = &instance->capacity;
+    const Pb__Capacity *capacity = &replica->capacity;
     json_begin_object(writer, NULL);
-    write_settings(writer, call, instance);
+    write_settings(writer, call, replica);
     json_write_string(writer, "device_name", capacity->device_name);
-    json_write_real(writer, "last_gen_throughput", instance->tokens_per_second);
+    json_write_real(writer, "last_gen_throughput", replica->tokens_per_second);
     json_write_integer(writer, "effective_max_running_requests_per_dp", capacity->slot_count);
     json_begin_object(writer, "memory_usage");
     json_write_real(writer, "weight", (double)capacity->weight_bytes / BYTES_PER_GIB);
     json_write_real(writer, "kvcache", (double)capacity->page_bytes * capacity->page_count / BYTES_PER_GIB);
     json_write_real(writer, "working", (double)capacity->working_bytes / BYTES_PER_GIB);
-    json_write_integer(writer, "token_capacity", instance->kv_tokens);
+    json_write_integer(writer, "token_capacity", replica->kv_tokens);
     json_end_object(writer);
     json_end_object(writer);
 }
@@ -131,14 +131,14 @@ static void serve_server_info(Call *call)
 {
     const Engine *engine = call->service->engine;
     JsonWriter writer = begin_reply(call);
-    write_settings(&writer, call, engine_instance(engine, 0));
+    write_settings(&writer, call, engine_replica(engine, 0));
     json_write_string(&writer, "version", SLUICE_VERSION);
     json_write_string(&writer, "status", "ready");
-    json_write_integer(&writer, "max_total_num_tokens", engine_instance(engine, 0)->kv_tokens);
+    json_write_integer(&writer, "max_total_num_tokens", engine_replica(engine, 0)->kv_tokens);
     json_write_integer(&writer, "max_req_input_len", call->model->request_tokens_max - 1);
     json_begin_array(&writer, "internal_states");
-    for (int32_t i = 0; i < call->model->instance_count; i++)
-        write_internal_state(&writer, call, engine_instance(engine, i));
+    for (int32_t i = 0; i < call->model->replica_count; i++)
+        write_internal_state(&writer, call, engine_replica(engine, i));
     json_end_array(&writer);
     end_reply(&writer, call);
 }
@@ -149,8 +149,8 @@ static void serve_load(Call *call)
 {
     JsonWriter writer = {.out = &call->out};
     json_begin_array(&writer, NULL);
-    for (int32_t i = 0; i < call->model->instance_count; i++) {
-        const Pb__Load *load = &engine_instance(call->service->engine, i)->load;
+    for (int32_t i = 0; i < call->model->replica_count; i++) {
+        const Pb__Load *load = &engine_replica(call->service->engine, i)->load;
         json_begin_object(&writer, NULL);
         json_write_integer(&writer, "dp_rank", i);
         json_write_integer(&writer, "num_reqs", load->running_requests + load->waiting_requests);
@@ -166,23 +166,22 @@ static void serve_load(Call *call)
 
 const Endpoint load_endpoint = {.act = serve_load};
 
-static void write_instance_load(JsonWriter *writer, int32_t number, const InstanceStatus *instance)
+static void write_replica_load(JsonWriter *writer, int32_t number, const ReplicaStatus *replica)
 {
-    const Pb__Load *load = &instance->load;
+    const Pb__Load *load = &replica->load;
     json_begin_object(writer, NULL);
     json_write_integer(writer, "dp_rank", number);
     json_write_integer(writer, "num_running_reqs", load->running_requests);
     json_write_integer(writer, "num_waiting_reqs", load->waiting_requests);
     json_write_integer(writer, "num_used_tokens", load->used_tokens);
     json_write_integer(writer, "num_total_tokens", load->used_tokens + load->pending_tokens);
-    json_write_integer(writer, "max_total_num_tokens", instance->kv_tokens);
-    json_write_integer(writer, "max_running_requests", instance->capacity.slot_count);
-    json_write_real(writer, "token_usage", instance_token_usage(instance));
-    json_write_real(writer, "gen_throughput", instance_throughput(instance));
-    json_write_real(writer, "cache_hit_rate", instance_cache_hit_rate(instance));
-    json_write_real(
-        writer, "utilization",
-        MAX(instance_token_usage(instance), (double)load->running_requests / instance->capacity.slot_count));
+    json_write_integer(writer, "max_total_num_tokens", replica->kv_tokens);
+    json_write_integer(writer, "max_running_requests", replica->capacity.slot_count);
+    json_write_real(writer, "token_usage", replica_token_usage(replica));
+    json_write_real(writer, "gen_throughput", replica_throughput(replica));
+    json_write_real(writer, "cache_hit_rate", replica_cache_hit_rate(replica));
+    json_write_real(writer, "utilization",
+                    MAX(replica_token_usage(replica), (double)load->running_requests / replica->capacity.slot_count));
     json_end_object(writer);
 }
 
@@ -202,12 +201,12 @@ static void serve_loads(Call *call)
     write_timestamp(&writer, call->received_unix_seconds);
     json_write_string(&writer, "version", SLUICE_VERSION);
     json_begin_array(&writer, "loads");
-    for (int32_t i = 0; i < call->model->instance_count; i++) {
-        const InstanceStatus *instance = engine_instance(call->service->engine, i);
+    for (int32_t i = 0; i < call->model->replica_count; i++) {
+        const ReplicaStatus *replica = engine_replica(call->service->engine, i);
         if (only && strcmp(only, arena_format(&call->arena, "%d", i)) != 0)
             continue;
-        write_instance_load(&writer, i, instance);
-        total_tokens += instance->load.used_tokens + instance->load.pending_tokens;
+        write_replica_load(&writer, i, replica);
+        total_tokens += replica->load.used_tokens + replica->load.pending_tokens;
     }
     json_end_array(&writer);
     json_begin_object(&writer, "aggregate"); /* what SGLang's router reads */

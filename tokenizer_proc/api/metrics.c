@@ -127,30 +127,30 @@ typedef struct {
     Reading items[10];
 } Readings;
 
-static Readings read_instance(const InstanceStatus *instance)
+static Readings read_replica(const ReplicaStatus *replica)
 {
-    const Pb__Load *load = &instance->load;
+    const Pb__Load *load = &replica->load;
     return (Readings){{
         {"num_running_reqs", "gauge", "Sequences in the batch.", load->running_requests},
         {"num_queue_reqs", "gauge", "Sequences waiting for a place.", load->waiting_requests},
-        {"gen_throughput", "gauge", "Tokens generated per second.", instance_throughput(instance)},
-        {"cache_hit_rate", "gauge", "The part of all prompt tokens found cached.", instance_cache_hit_rate(instance)},
-        {"token_usage", "gauge", "The part of the KV pool that sequences hold.", instance_token_usage(instance)},
+        {"gen_throughput", "gauge", "Tokens generated per second.", replica_throughput(replica)},
+        {"cache_hit_rate", "gauge", "The part of all prompt tokens found cached.", replica_cache_hit_rate(replica)},
+        {"token_usage", "gauge", "The part of the KV pool that sequences hold.", replica_token_usage(replica)},
         {"num_used_tokens", "gauge", "KV that sequences hold, in tokens.", (double)load->used_tokens},
-        {"max_total_num_tokens", "gauge", "The size of the KV pool, in tokens.", (double)instance->kv_tokens},
-        {"page_size", "gauge", "Tokens in a page of KV.", instance->capacity.page_tokens},
-        {"context_len", "gauge", "The context length, in tokens.", instance->capacity.context_tokens},
+        {"max_total_num_tokens", "gauge", "The size of the KV pool, in tokens.", (double)replica->kv_tokens},
+        {"page_size", "gauge", "Tokens in a page of KV.", replica->capacity.page_tokens},
+        {"context_len", "gauge", "The context length, in tokens.", replica->capacity.context_tokens},
         {"num_retracted_requests_total", "counter", "Preemptions for want of KV.", (double)load->preemptions},
     }};
 }
 
-static void write_instance_metrics(Page *page)
+static void write_replica_metrics(Page *page)
 {
     Call *call = page->call;
-    int32_t count = call->model->instance_count;
+    int32_t count = call->model->replica_count;
     Readings *readings = ARENA_ARRAY(&call->arena, Readings, count);
     for (int32_t i = 0; i < count; i++)
-        readings[i] = read_instance(engine_instance(call->service->engine, i));
+        readings[i] = read_replica(engine_replica(call->service->engine, i));
 
     for (size_t family = 0; family < COUNT_OF(readings->items); family++) {
         const Reading *first = &readings->items[family];
@@ -174,7 +174,7 @@ static void serve_metrics(Call *call)
     }
     Page page = {.call = call, .common_labels = make_common_labels(call)};
     write_request_metrics(&page, generator_statistics(call->service->generator));
-    write_instance_metrics(&page);
+    write_replica_metrics(&page);
     call_reply(call, "text/plain; version=0.0.4; charset=utf-8");
 }
 

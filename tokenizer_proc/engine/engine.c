@@ -18,7 +18,7 @@ enum {
  * a late Output cannot reach the row's next owner. */
 typedef struct {
     uint64_t id; /* 0 in a free row */
-    int32_t instance;
+    int32_t replica;
     int32_t tokens;
     OutputReceiver *receiver;
     void *context;
@@ -35,15 +35,18 @@ typedef struct PendingControl {
 } PendingControl;
 
 typedef struct {
-    InstanceStatus status;
     bool is_ready;
     TextBuffer outbox; /* packed ToScheduler messages, which protobuf reads as one when they are joined */
-    int64_t heard_ns;  /* or when it was given work while idle, if that is later */
+} Instance;
+
+typedef struct {
+    ReplicaStatus status;
+    int64_t heard_ns; /* or when it was given work while idle, if that is later */
 
     int64_t window_start_ns; /* for tokens_per_second */
     uint64_t window_start_tokens;
     uint64_t logged_steps;
-} Instance;
+} Replica;
 
 struct Engine {
     const Options *options;
@@ -59,6 +62,10 @@ struct Engine {
     int32_t instance_count;
     int32_t ready_count;
     Instance *instances;
+
+    int32_t shard_count; /* of each instance */
+    int32_t replica_count;
+    Replica *replicas;
     Backlog *backlogs;
     Router *router;
 
@@ -127,38 +134,39 @@ static Sequence *add_sequence(Engine *engine)
 
 static void forget_sequence(Engine *engine, Sequence *sequence)
 {
-    engine->backlogs[sequence->instance].sequences--;
-    engine->backlogs[sequence->instance].tokens -= sequence->tokens;
+    engine->backlogs[sequence->replica].sequences--;
+    engine->backlogs[sequence->replica].tokens -= sequence->tokens;
     array_push(&engine->free_rows, (uint32_t)(sequence->id % OPEN_SEQUENCES_MAX));
     sequence->id = 0;
 }
 
-static void start_window(Instance *instance, int64_t now_ns)
+static void start_window(Replica *replica, int64_t now_ns)
 {
-    instance->window_start_ns = now_ns;
-    instance->window_start_tokens = instance->status.load.tokens_generated;
+    replica->window_start_ns = now_ns;
+    replica->window_start_tokens = replica->status.load.tokens_generated;
 }
 
 int32_t engine_submit(Engine *engine, Pb__Submit *submit, int32_t pinned, OutputReceiver *receiver, void *context)
 {
     RoutedPrompt prompt = {submit->prompt, submit->n_prompt,
                            (Text){(const char *)submit->cache_salt.data, submit->cache_salt.len}};
-    int32_t instance = router_place(engine->router, prompt, engine->backlogs, pinned);
+    int32_t replica = router_place(engine->router, prompt, engine->backlogs, pinned);
     Sequence *sequence = add_sequence(engine);
-    *sequence = (Sequence){sequence->id, instance, (int32_t)prompt.count + submit->max_new_tokens, receiver, context};
+    *sequence = (Sequence){sequence->id, replica, (int32_t)prompt.count + submit->max_new_tokens, receiver, context};
     submit->id = sequence->id;
 
-    engine->backlogs[instance].tokens += sequence->tokens;
-    if (engine->backlogs[instance].sequences++ == 0) {
-        engine->instances[instance].heard_ns = clock_now_ns();
-        start_window(&engine->instances[instance], engine->instances[instance].heard_ns);
+    engine->backlogs[replica].tokens += sequence->tokens;
+    if (engine->backlogs[replica].sequences++ == 0) {
+        engine->replicas[replica].heard_ns = clock_now_ns();
+        start_window(&engine->replicas[replica], engine->replicas[replica].heard_ns);
     }
 
     Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
     message.n_submits = 1;
     message.submits = &submit;
-    post(engine, instance, &message);
-    return instance;
+    submit->shard = replica % engine->shard_count;
+    post(engine, replica / engine->shard_count, &message);
+    return replica;
 }
 
 void engine_cancel(Engine *engine, uint64_t id)
@@ -169,7 +177,7 @@ void engine_cancel(Engine *engine, uint64_t id)
     Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
     message.n_cancels = 1;
     message.cancels = &id;
-    post(engine, sequence->instance, &message);
+    post(engine, sequence->replica / engine->shard_count, &message);
     forget_sequence(engine, sequence);
 }
 
@@ -242,52 +250,54 @@ static void take_output(Engine *engine, const Pb__Output *output)
 
 static void log_throughput(const Engine *engine, int32_t number)
 {
-    const InstanceStatus *status = &engine->instances[number].status;
+    const ReplicaStatus *status = &engine->replicas[number].status;
     const Pb__Load *load = &status->load;
-    log_info("Instance %d: #running-req: %d, #queue-req: %d, #token: %" PRId64
+    log_info("Replica %d: #running-req: %d, #queue-req: %d, #token: %" PRId64
              ", token usage: %.2f, gen throughput (token/s): %.1f",
-             number, load->running_requests, load->waiting_requests, load->used_tokens, instance_token_usage(status),
+             number, load->running_requests, load->waiting_requests, load->used_tokens, replica_token_usage(status),
              status->tokens_per_second);
 }
 
 static void take_load(Engine *engine, int32_t number, const Pb__Load *load)
 {
-    Instance *instance = &engine->instances[number];
-    instance->status.load = *load;
-    int64_t elapsed_ns = instance->heard_ns - instance->window_start_ns;
-    uint64_t generated = load->tokens_generated - instance->window_start_tokens;
+    Replica *replica = &engine->replicas[number];
+    replica->status.load = *load;
+    int64_t elapsed_ns = replica->heard_ns - replica->window_start_ns;
+    uint64_t generated = load->tokens_generated - replica->window_start_tokens;
     bool has_gone_idle = load->running_requests + load->waiting_requests == 0 && generated > 0;
     if (elapsed_ns < (has_gone_idle ? 1 : NS_PER_SECOND))
         return;
-    instance->status.tokens_per_second = (double)generated * NS_PER_SECOND / (double)elapsed_ns;
-    start_window(instance, instance->heard_ns);
-    if (!has_gone_idle && load->steps - instance->logged_steps >= (uint64_t)engine->options->decode_log_interval) {
-        instance->logged_steps = load->steps;
+    replica->status.tokens_per_second = (double)generated * NS_PER_SECOND / (double)elapsed_ns;
+    start_window(replica, replica->heard_ns);
+    if (!has_gone_idle && load->steps - replica->logged_steps >= (uint64_t)engine->options->decode_log_interval) {
+        replica->logged_steps = load->steps;
         log_throughput(engine, number);
     }
 }
 
-static bool take_ready(Engine *engine, int32_t number, const Pb__Ready *ready, Error *error)
+static bool take_ready(Engine *engine, int32_t instance, const Pb__Ready *ready, Error *error)
 {
-    Instance *instance = &engine->instances[number];
-    if (instance->is_ready)
-        return error_set(error, ERROR_SYSTEM, "The scheduler of instance %d reported twice that it is ready.", number);
+    if (engine->instances[instance].is_ready)
+        return error_set(error, ERROR_SYSTEM, "The scheduler of instance %d reported twice that it is ready.",
+                         instance);
     if (!link_check_build(ready->build, "A scheduler", error))
         return false;
-    instance->is_ready = true;
+    engine->instances[instance].is_ready = true;
 
     Pb__Capacity capacity = *ready->capacity;
     char **strings[] = {&capacity.device, &capacity.device_name, &capacity.dtype, &capacity.attention_backend};
     for (size_t i = 0; i < COUNT_OF(strings); i++)
         *strings[i] = arena_format(&engine->status_arena, "%s", *strings[i]);
-    instance->status = (InstanceStatus){.capacity = capacity,
-                                        .kv_tokens = (int64_t)(capacity.page_count - 1) * capacity.page_tokens,
-                                        .request_tokens_max = ready->request_tokens_max,
-                                        .load = PB__LOAD__INIT};
+    ReplicaStatus status = {.capacity = capacity,
+                            .kv_tokens = (int64_t)(capacity.page_count - 1) * capacity.page_tokens,
+                            .request_tokens_max = ready->request_tokens_max,
+                            .load = PB__LOAD__INIT};
+    for (int32_t shard = 0; shard < engine->shard_count; shard++)
+        engine->replicas[instance * engine->shard_count + shard].status = status;
 
     if (++engine->ready_count == engine->instance_count) {
-        int64_t cache_tokens = engine->options->disable_radix_cache ? 0 : instance->status.kv_tokens;
-        engine->router = router_create(engine->options->load_balance_method, engine->instance_count, cache_tokens);
+        int64_t cache_tokens = engine->options->disable_radix_cache ? 0 : status.kv_tokens;
+        engine->router = router_create(engine->options->load_balance_method, engine->replica_count, cache_tokens);
         engine->handler.ready(engine->handler.context);
     }
     return true;
@@ -295,11 +305,18 @@ static bool take_ready(Engine *engine, int32_t number, const Pb__Ready *ready, E
 
 static bool take_message(Engine *engine, int32_t instance, const Pb__FromScheduler *message, Error *error)
 {
-    engine->instances[instance].heard_ns = clock_now_ns();
+    int32_t first_replica = instance * engine->shard_count;
+    int64_t now_ns = clock_now_ns();
+    for (int32_t shard = 0; shard < engine->shard_count; shard++)
+        engine->replicas[first_replica + shard].heard_ns = now_ns;
     if (message->ready && !take_ready(engine, instance, message->ready, error))
         return false;
-    if (message->load)
-        take_load(engine, instance, message->load);
+    for (size_t i = 0; i < message->n_loads; i++) {
+        const Pb__Load *load = message->loads[i];
+        if (load->shard < 0 || load->shard >= engine->shard_count)
+            return error_set(error, ERROR_SYSTEM, "Instance %d has no shard %d to report on.", instance, load->shard);
+        take_load(engine, first_replica + load->shard, load);
+    }
     for (size_t i = 0; i < message->n_outputs; i++)
         take_output(engine, message->outputs[i]);
     for (size_t i = 0; i < message->n_control_results; i++)
@@ -333,6 +350,7 @@ Engine *engine_create(struct event_base *loop, const Options *options, const Top
     Link *link = link_bind(&topology->front, topology->instance_count, error);
     if (!link)
         return NULL;
+    int32_t shard_count = options_shard_count(options), replica_count = topology->instance_count * shard_count;
     Engine *engine = NEW(Engine);
     *engine = (Engine){.options = options,
                        .handler = handler,
@@ -341,7 +359,10 @@ Engine *engine_create(struct event_base *loop, const Options *options, const Top
                        .on_output = event_new(loop, -1, 0, on_output, engine),
                        .instance_count = topology->instance_count,
                        .instances = NEW_ARRAY(Instance, topology->instance_count),
-                       .backlogs = NEW_ARRAY(Backlog, topology->instance_count)};
+                       .shard_count = shard_count,
+                       .replica_count = replica_count,
+                       .replicas = NEW_ARRAY(Replica, replica_count),
+                       .backlogs = NEW_ARRAY(Backlog, replica_count)};
     CHECK(engine->on_input && engine->on_output && event_add(engine->on_input, NULL) == 0);
     event_active(engine->on_input, EV_READ, 0); /* the descriptor signals nothing until a receive has found it empty */
     return engine;
@@ -364,36 +385,37 @@ void engine_destroy(Engine *engine)
     arena_release(&engine->message_arena);
     arena_release(&engine->status_arena);
     free(engine->instances);
+    free(engine->replicas);
     free(engine->backlogs);
     free(engine->sequences.items);
     free(engine->free_rows.items);
     free(engine);
 }
 
-double instance_token_usage(const InstanceStatus *instance)
+double replica_token_usage(const ReplicaStatus *replica)
 {
-    return (double)instance->load.used_tokens / (double)instance->kv_tokens;
+    return (double)replica->load.used_tokens / (double)replica->kv_tokens;
 }
 
-double instance_cache_hit_rate(const InstanceStatus *instance)
+double replica_cache_hit_rate(const ReplicaStatus *replica)
 {
-    uint64_t cached = instance->load.prompt_tokens_cached, all = cached + instance->load.prompt_tokens_computed;
+    uint64_t cached = replica->load.prompt_tokens_cached, all = cached + replica->load.prompt_tokens_computed;
     return all ? (double)cached / (double)all : 0;
 }
 
-double instance_throughput(const InstanceStatus *instance)
+double replica_throughput(const ReplicaStatus *replica)
 {
-    return instance->load.running_requests ? instance->tokens_per_second : 0;
+    return replica->load.running_requests ? replica->tokens_per_second : 0;
 }
 
-const InstanceStatus *engine_instance(const Engine *engine, int32_t instance)
+const ReplicaStatus *engine_replica(const Engine *engine, int32_t replica)
 {
-    return &engine->instances[instance].status;
+    return &engine->replicas[replica].status;
 }
 
 bool engine_is_busy(const Engine *engine)
 {
-    for (int32_t i = 0; i < engine->instance_count; i++)
+    for (int32_t i = 0; i < engine->replica_count; i++)
         if (engine->backlogs[i].sequences == 0)
             return false;
     return true;
@@ -401,8 +423,8 @@ bool engine_is_busy(const Engine *engine)
 
 bool engine_is_stalled(const Engine *engine)
 {
-    for (int32_t i = 0; i < engine->instance_count; i++)
-        if (engine->backlogs[i].sequences > 0 && clock_seconds_since(engine->instances[i].heard_ns) > STALL_SECONDS)
+    for (int32_t i = 0; i < engine->replica_count; i++)
+        if (engine->backlogs[i].sequences > 0 && clock_seconds_since(engine->replicas[i].heard_ns) > STALL_SECONDS)
             return true;
     return false;
 }

@@ -1,5 +1,8 @@
 /* The schedulers, as the tokenizer process sees them: sequences go in, and their Outputs come back.
  *
+ * A replica is what a sequence is placed on, and what the API calls a DP rank: an instance or, under DP attention, one
+ * of its shards.
+ *
  * Whatever is submitted or cancelled in one turn of the event loop leaves as one message for each instance. Callbacks
  * come from the loop, never from within a call to the engine. */
 #pragma once
@@ -31,23 +34,23 @@ typedef struct {
     int32_t request_tokens_max;
     Pb__Load load;            /* as last reported */
     double tokens_per_second; /* generated, over about the last busy second */
-} InstanceStatus;
+} ReplicaStatus;
 
-double instance_token_usage(const InstanceStatus *instance);    /* the part of the KV pool that requests hold */
-double instance_cache_hit_rate(const InstanceStatus *instance); /* over all prompt tokens since the start */
-double instance_throughput(const InstanceStatus *instance);     /* tokens_per_second, or 0 when idle */
+double replica_token_usage(const ReplicaStatus *replica);    /* the part of the KV pool that requests hold */
+double replica_cache_hit_rate(const ReplicaStatus *replica); /* over all prompt tokens since the start */
+double replica_throughput(const ReplicaStatus *replica);     /* tokens_per_second, or 0 when idle */
 
 /* The rest needs a ready engine. */
-const InstanceStatus *engine_instance(const Engine *engine, int32_t instance);
-/* Whether every instance has work, so that engine_is_stalled would notice a fault in any of them. */
+const ReplicaStatus *engine_replica(const Engine *engine, int32_t replica);
+/* Whether every replica has work, so that engine_is_stalled would notice a fault in any of them. */
 bool engine_is_busy(const Engine *engine);
-/* Whether some instance has had work, and said nothing, for 20 seconds. */
+/* Whether some replica has had work, and said nothing, for 20 seconds. */
 bool engine_is_stalled(const Engine *engine);
 
 /* `output` lasts for the call. The engine has forgotten the sequence by the time it delivers one with `finish`. */
 typedef void OutputReceiver(void *context, const Pb__Output *output);
 
-/* Sets submit->id, and returns the instance: `pinned`, or the router's choice if that is -1. The caller keeps the open
+/* Sets submit->id, and returns the replica: `pinned`, or the router's choice if that is -1. The caller keeps the open
  * sequences within OPEN_SEQUENCES_MAX. */
 int32_t engine_submit(Engine *engine, Pb__Submit *submit, int32_t pinned, OutputReceiver *receiver, void *context);
 /* The receiver hears nothing more. The id of a finished sequence is ignored. */

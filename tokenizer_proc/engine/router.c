@@ -8,7 +8,7 @@ enum {
     BLOCK_TOKENS = 32,
     ENTRIES_PER_BLOCK = 8,   /* in a direct-mapped table, few enough blocks then push each other out */
     WORTHWHILE_FRACTION = 4, /* a match of less than this part of the prompt saves too little to steer by */
-    TOLERATED_SEQUENCES = 4, /* a match wins until its instance has this many, and half as many again, more */
+    TOLERATED_SEQUENCES = 4, /* a match wins until its replica has this many, and half as many again, more */
 };
 
 typedef enum {
@@ -25,16 +25,16 @@ typedef struct {
 
 typedef struct {
     Entry *entries;
-    int64_t blocks_sent; /* only those that were new to the instance */
+    int64_t blocks_sent; /* only those that were new to the replica */
 } Memory;
 
 struct Router {
     Method method;
-    int32_t instance_count;
-    int32_t turn; /* the instance that wins a tie */
+    int32_t replica_count;
+    int32_t turn; /* the replica that wins a tie */
     int64_t cache_blocks;
     size_t entry_count;
-    Memory *memories;       /* for each instance */
+    Memory *memories;       /* for each replica */
     ARRAY(uint64_t) hashes; /* of the prompt being placed */
 };
 
@@ -47,15 +47,15 @@ static Method find_method(const char *name, bool has_cache)
     return strcmp(name, "total_requests") == 0 || !has_cache ? BY_SEQUENCES : BY_PREFIX;
 }
 
-Router *router_create(const char *method, int32_t instance_count, int64_t cache_tokens)
+Router *router_create(const char *method, int32_t replica_count, int64_t cache_tokens)
 {
     Router *router = NEW(Router);
-    router->instance_count = instance_count;
+    router->replica_count = replica_count;
     router->cache_blocks = cache_tokens / BLOCK_TOKENS;
-    router->method = instance_count == 1 ? BY_TURN : find_method(method, router->cache_blocks > 0);
+    router->method = replica_count == 1 ? BY_TURN : find_method(method, router->cache_blocks > 0);
     router->entry_count = router->method == BY_PREFIX ? router->cache_blocks * ENTRIES_PER_BLOCK : 0;
-    router->memories = NEW_ARRAY(Memory, instance_count);
-    for (int32_t i = 0; i < instance_count; i++)
+    router->memories = NEW_ARRAY(Memory, replica_count);
+    for (int32_t i = 0; i < replica_count; i++)
         router->memories[i].entries = NEW_ARRAY(Entry, router->entry_count);
     return router;
 }
@@ -64,7 +64,7 @@ void router_destroy(Router *router)
 {
     if (!router)
         return;
-    for (int32_t i = 0; i < router->instance_count; i++)
+    for (int32_t i = 0; i < router->replica_count; i++)
         free(router->memories[i].entries);
     free(router->memories);
     free(router->hashes.items);
@@ -112,10 +112,10 @@ static int64_t weigh(const Router *router, Backlog backlog)
 static int32_t least_loaded(const Router *router, const Backlog *backlogs)
 {
     int32_t best = router->turn;
-    for (int32_t i = 1; i < router->instance_count; i++) {
-        int32_t instance = (router->turn + i) % router->instance_count;
-        if (weigh(router, backlogs[instance]) < weigh(router, backlogs[best]))
-            best = instance;
+    for (int32_t i = 1; i < router->replica_count; i++) {
+        int32_t replica = (router->turn + i) % router->replica_count;
+        if (weigh(router, backlogs[replica]) < weigh(router, backlogs[best]))
+            best = replica;
     }
     return best;
 }
@@ -125,14 +125,14 @@ static int32_t best_match(const Router *router, const Backlog *backlogs, int32_t
     int32_t tolerated = backlogs[idlest].sequences * 3 / 2 + TOLERATED_SEQUENCES;
     int32_t best = idlest;
     size_t best_blocks = matched_blocks(router, &router->memories[idlest]);
-    for (int32_t instance = 0; instance < router->instance_count; instance++) {
-        if (instance == idlest || backlogs[instance].sequences > tolerated)
+    for (int32_t replica = 0; replica < router->replica_count; replica++) {
+        if (replica == idlest || backlogs[replica].sequences > tolerated)
             continue;
-        size_t blocks = matched_blocks(router, &router->memories[instance]);
+        size_t blocks = matched_blocks(router, &router->memories[replica]);
         bool is_better =
-            blocks > best_blocks || (blocks == best_blocks && backlogs[instance].sequences < backlogs[best].sequences);
+            blocks > best_blocks || (blocks == best_blocks && backlogs[replica].sequences < backlogs[best].sequences);
         if (is_better && blocks * WORTHWHILE_FRACTION >= router->hashes.count) {
-            best = instance;
+            best = replica;
             best_blocks = blocks;
         }
     }
@@ -141,20 +141,20 @@ static int32_t best_match(const Router *router, const Backlog *backlogs, int32_t
 
 int32_t router_place(Router *router, RoutedPrompt prompt, const Backlog *backlogs, int32_t pinned)
 {
-    int32_t instance = pinned >= 0 ? pinned : least_loaded(router, backlogs);
+    int32_t replica = pinned >= 0 ? pinned : least_loaded(router, backlogs);
     if (router->method == BY_PREFIX) {
         hash_prefixes(router, prompt);
         if (pinned < 0)
-            instance = best_match(router, backlogs, instance);
-        remember_prefixes(router, &router->memories[instance]);
+            replica = best_match(router, backlogs, replica);
+        remember_prefixes(router, &router->memories[replica]);
     }
     if (pinned < 0)
-        router->turn = (instance + 1) % router->instance_count;
-    return instance;
+        router->turn = (replica + 1) % router->replica_count;
+    return replica;
 }
 
 void router_forget_prefixes(Router *router)
 {
-    for (int32_t i = 0; i < router->instance_count; i++)
+    for (int32_t i = 0; i < router->replica_count; i++)
         router->memories[i].blocks_sent += router->cache_blocks;
 }

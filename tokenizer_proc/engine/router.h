@@ -1,7 +1,7 @@
-/* The choice of an instance for each sequence, under --dp.
+/* The choice of a replica for each sequence, under --dp.
  *
  * The router does not see the schedulers' prefix caches. It remembers which prefixes it sent where, and forgets one
- * once as many newer tokens have gone to that instance as its KV pool holds. */
+ * once as many newer tokens have gone to that replica as its KV pool holds. */
 #pragma once
 
 #include <stdint.h>
@@ -10,7 +10,7 @@
 
 typedef struct Router Router;
 
-/* The unfinished sequences that an instance has been given. */
+/* The unfinished sequences that a replica has been given. */
 typedef struct {
     int32_t sequences;
     int64_t tokens; /* their prompts, and the most that they may generate */
@@ -23,9 +23,9 @@ typedef struct {
 } RoutedPrompt;
 
 /* `method` is a value of --load-balance-method. `cache_tokens` is 0 where there is no prefix cache. */
-Router *router_create(const char *method, int32_t instance_count, int64_t cache_tokens);
+Router *router_create(const char *method, int32_t replica_count, int64_t cache_tokens);
 void router_destroy(Router *router);
 
-/* `backlogs` has one entry for each instance. A `pinned` instance other than -1 is only recorded, and returned. */
+/* `backlogs` has one entry for each replica. A `pinned` replica other than -1 is only recorded, and returned. */
 int32_t router_place(Router *router, RoutedPrompt prompt, const Backlog *backlogs, int32_t pinned);
 void router_forget_prefixes(Router *router);

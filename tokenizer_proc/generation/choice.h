@@ -31,7 +31,7 @@ typedef struct {
     Finish finish;
     Text matched_stop;
     bool has_news; /* a stream is due to report on it; whoever does so clears this */
-    int32_t instance;
+    int32_t replica;
     int32_t cached_tokens;
     int32_t preemptions;
     double seconds; /* from the start of the request, once finished */

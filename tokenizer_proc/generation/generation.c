@@ -262,7 +262,7 @@ static void submit(Generator *generator, Run *run)
     message.has_cache_salt = prompt->cache_salt.length > 0;
     message.cache_salt = (ProtobufCBinaryData){prompt->cache_salt.length, (uint8_t *)prompt->cache_salt.bytes};
     message.priority = prompt->priority;
-    run->choice.instance = engine_submit(generator->engine, &message, prompt->instance, on_output, run);
+    run->choice.replica = engine_submit(generator->engine, &message, prompt->replica, on_output, run);
     run->sequence_id = message.id;
 }
 

@@ -14,7 +14,7 @@ Prompt prompt_default(void)
                                    .skip_special_tokens = true,
                                    .stream_interval = 1},
                     .scoring = PB__SCORING__INIT,
-                    .instance = -1};
+                    .replica = -1};
 }
 
 Text request_random_id(Arena *arena, const char *prefix, int digits)
@@ -27,18 +27,18 @@ Text request_random_id(Arena *arena, const char *prefix, int digits)
 
 Request request_probe(const ServedModel *model, Arena *arena)
 {
-    Request request = {.prompts = ARENA_ARRAY(arena, Prompt, model->instance_count),
-                       .prompt_count = model->instance_count,
+    Request request = {.prompts = ARENA_ARRAY(arena, Prompt, model->replica_count),
+                       .prompt_count = model->replica_count,
                        .id = TEXT("probe"),
                        .is_probe = true};
-    for (int32_t i = 0; i < model->instance_count; i++) {
+    for (int32_t i = 0; i < model->replica_count; i++) {
         Prompt *prompt = &request.prompts[i];
         *prompt = prompt_default();
         prompt->tokens = (TokenList){ARENA_NEW(arena, int32_t), 1};
         prompt->parameters.max_new_tokens = 1;
         prompt->parameters.sampling.temperature = 0;
         prompt->cache_salt = request.id;
-        prompt->instance = i;
+        prompt->replica = i;
     }
     return request;
 }

@@ -39,7 +39,7 @@ typedef struct {
     Text id; /* the client's name for this prompt; if empty, it is named after the request */
     Text cache_salt;
     int64_t priority;
-    int32_t instance; /* -1 leaves it to the router */
+    int32_t replica; /* -1 leaves it to the router */
 } Prompt;
 
 typedef struct {
@@ -60,7 +60,7 @@ Prompt prompt_default(void);
 /* `prefix` and as many random hexadecimal digits, at most 32. */
 Text request_random_id(Arena *arena, const char *prefix, int digits);
 
-/* One token from each instance. */
+/* One token from each replica. */
 Request request_probe(const ServedModel *model, Arena *arena);
 
 /* Checks the request against the model and the limits, fits each prompt's lengths to the context and completes its

@@ -1,6 +1,7 @@
 #include "tp_worker/models/model.h"
 
 #include "common/limits.h"
+#include "dp_attention/overlap.h"
 #include "tp_worker/models/decoder.h"
 
 /* Widths can be padded, so only whole heads restrict a split. KV heads are divided, or else replicated. */
@@ -47,6 +48,10 @@ void model_record(Model *model, const ModelConfig *config, const ModelPlacement 
     builder_start(&builder);
     CHECK(can_split(config, builder.rank_count));
     decoder_record(&builder, config);
+    if (placement->splits_steps) {
+        model->second_half_row = program_split(model->program);
+        model->split_ops = overlap_weave(program_half(model->program, 0), program_half(model->program, 1));
+    }
 }
 
 void model_release(Model *model)
@@ -54,6 +59,7 @@ void model_release(Model *model)
     program_destroy(model->program);
     manifest_release(&model->manifest);
     free(model->kv_pools.items);
+    free((Op *)model->split_ops.items);
 }
 
 size_t model_page_bytes(const Model *model)

@@ -13,6 +13,7 @@ typedef struct {
     DType activation_dtype;
     BatchLimits limits;  /* of one shard */
     int32_t shard_count; /* 0 or 1 without DP attention */
+    bool splits_steps;
 } ModelPlacement;
 
 typedef struct {
@@ -20,6 +21,10 @@ typedef struct {
     Manifest manifest;
     ARRAY(Tensor *) kv_pools;    /* a row is a page; they have no rows until the pool is sized */
     const Tensor *hidden_states; /* the final norm's output, for each row of a pass of the head */
+
+    /* Under two-batch overlap: the forward pass of a split step, and where the head finds its second half. */
+    OpList split_ops;
+    int32_t second_half_row;
 } Model;
 
 /* The refusal lists the rank counts that would work. */

@@ -78,7 +78,7 @@ static void consider_row(Readout *readout, const PlannedSequence *sequence, int3
                         (position + 1 < sampler->rule.prompt_tokens || sampler->scores_outputs);
     WantedRow row = {.slot = sequence->slot,
                      .sequence = index,
-                     .row = sequence->first_row + offset,
+                     .row = planned_sequence_row(sequence, offset),
                      .position = position,
                      .token = draws ? TOKEN_DRAW : MAX(next, 0),
                      .is_scored = draws ? sampler->scores_outputs : scores_known,

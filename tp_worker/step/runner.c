@@ -5,12 +5,8 @@
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
-#include "tp_worker/step/graphs.h"
+#include "tp_worker/step/forward.h"
 #include "tp_worker/step/readout.h"
-
-enum {
-    WARM_UP_ROWS = 1024,
-};
 
 /* A step between its launch and its report. */
 typedef struct {
@@ -27,10 +23,9 @@ struct Runner {
     RunnerConfig config;
     Backend *backend;
     const Batch *batch;
-    OpList forward;
+    Forward forward;
     OpList head;
     SlotTable slots;
-    Graphs graphs;
     Flight flights[STEPS_IN_FLIGHT_MAX];
     uint64_t launched_steps;
     uint64_t reported_steps;
@@ -116,7 +111,7 @@ static bool catch_up(Runner *runner, Error *error)
 static bool send_excess_page_writes(Runner *runner, const Flight *flight, const StepPlan *plan, Error *error)
 {
     const BatchLimits *limits = &runner->batch->limits;
-    OpList begin_step = {runner->forward.items, 1};
+    OpList begin_step = {runner->forward.whole_ops.items, 1};
     while (!step_plan_fits(plan, limits)) {
         size_t bytes = step_plan_pack_page_writes(plan, limits, (StepInput *)flight->staging->input);
         if (!upload_input(runner, flight, 0, bytes, error) ||
@@ -172,17 +167,33 @@ static bool run_later_passes(Runner *runner, const Flight *flight, size_t offset
     return true;
 }
 
-static bool queue_step(Runner *runner, Flight *flight, const StepPlan *plan, int64_t start_ns, Error *error)
+static bool upload_second_half(Runner *runner, const Flight *flight, const StepPlan *plan, Error *error)
 {
-    if (!send_excess_page_writes(runner, flight, plan, error))
-        return false;
-    size_t step_bytes = step_plan_pack(plan, &runner->batch->limits, (StepInput *)flight->staging->input);
+    char *staged = flight->staging->second_input;
+    size_t bytes = step_plan_pack(plan, &runner->batch->limits, (StepInput *)staged);
+    return runner->backend->upload(runner->backend, runner->config.buffers->second_input, staged, bytes, error);
+}
+
+/* `plans` has the step's one batch, or its halves. */
+static bool queue_step(Runner *runner, Flight *flight, const Pb__StepHeader *header, const StepPlan *plans,
+                       int64_t start_ns, Error *error)
+{
+    const Forward *forward = &runner->forward;
+    bool is_split = forward_is_split(forward, header);
+    Shape shapes[HALF_COUNT];
+    for (int32_t half = 0; half < (is_split ? HALF_COUNT : 1); half++) {
+        shapes[half] = step_plan_shape(&plans[half], &runner->batch->limits);
+        if (!send_excess_page_writes(runner, flight, &plans[half], error))
+            return false;
+    }
+    size_t step_bytes = step_plan_pack(plans, &runner->batch->limits, (StepInput *)flight->staging->input);
     HeadPass first_pass = readout_pack(flight->readout, step_bytes);
     trace_span(runner->config.trace, "plan", start_ns);
 
     start_ns = clock_now_ns();
     if (!upload_input(runner, flight, 0, first_pass.input_end, error) ||
-        !graphs_run(&runner->graphs, runner->backend, runner->forward, runner->batch, step_plan_shape(plan), error))
+        (is_split && !upload_second_half(runner, flight, &plans[1], error)) ||
+        !(header ? forward_run_with_header(forward, header, shapes, error) : forward_run(forward, shapes[0], error)))
         return false;
     trace_span(runner->config.trace, "forward", start_ns);
     return run_pass(runner, flight, &first_pass, error) && run_later_passes(runner, flight, step_bytes, error);
@@ -194,15 +205,21 @@ static bool launch(Runner *runner, const Pb__Step *step, Error *error)
     Backend *backend = runner->backend;
     Flight *flight = flight_of(runner, step->number);
     arena_reset(&flight->arena);
-    StepPlan plan;
-    if (!step_plan_make(&plan, &runner->slots, step, runner->config.groups_prefixes, &flight->arena, error))
+    StepPlan plan, halves[HALF_COUNT];
+    if (!forward_check_header(&runner->forward, step->header, error) ||
+        !step_plan_make(&plan, &runner->slots, step, runner->config.groups_prefixes && !step->header, &flight->arena,
+                        error))
         return error_prefix(error, "The scheduler's plan is wrong");
+    bool is_split = forward_is_split(&runner->forward, step->header);
+    if (is_split)
+        step_plan_split(&plan, runner->config.buffers->second_half_row, halves, &flight->arena);
+    bool has_work = plan.counts.rows > 0 || step->header;
     flight->readout = readout_create(&plan, runner->config.buffers, flight->staging,
                                      runner->config.model->hidden_states, &flight->arena);
     flight->traced = (TracedStep){step->number, plan.counts, start_ns};
     flight->is_traced = trace_is_on(runner->config.trace);
     return (!flight->is_traced || backend->place_fence(backend, flight->start_fence, error)) &&
-           (plan.counts.rows == 0 || queue_step(runner, flight, &plan, start_ns, error)) &&
+           (!has_work || queue_step(runner, flight, step->header, is_split ? halves : &plan, start_ns, error)) &&
            backend->place_fence(backend, flight->end_fence, error);
 }
 
@@ -242,16 +259,13 @@ static bool warm_up_head(Runner *runner, const Flight *flight, Error *error)
  */
 static bool warm_up(Runner *runner, Error *error)
 {
-    const RunnerConfig *config = &runner->config;
     const Flight *flight = &runner->flights[0];
-    const BatchLimits *limits = &runner->batch->limits;
-    Shape large = {MIN(WARM_UP_ROWS, limits->rows), true, true, .has_prefix_groups = config->groups_prefixes};
-    size_t bytes = step_plan_pack(&(StepPlan){0}, limits, (StepInput *)flight->staging->input);
-    return upload_input(runner, flight, 0, bytes, error) && run(runner, runner->forward, large, NULL, error) &&
-           warm_up_head(runner, flight, error) &&
-           (config->graph_rows == 0 || graphs_capture(&runner->graphs, runner->backend, runner->forward, runner->batch,
-                                                      config->graph_rows, config->groups_prefixes, error)) &&
-           backend_finish(runner->backend, error);
+    const StepPlan empty = {0};
+    size_t bytes = step_plan_pack(&empty, &runner->batch->limits, (StepInput *)flight->staging->input);
+    return upload_input(runner, flight, 0, bytes, error) &&
+           (runner->forward.split_ops.count == 0 || upload_second_half(runner, flight, &empty, error)) &&
+           forward_warm_up(&runner->forward, runner->config.groups_prefixes, error) &&
+           warm_up_head(runner, flight, error) && backend_finish(runner->backend, error);
 }
 
 Runner *runner_create(const RunnerConfig *config, Error *error)
@@ -260,7 +274,12 @@ Runner *runner_create(const RunnerConfig *config, Error *error)
     runner->config = *config;
     runner->backend = config->backend;
     runner->batch = &config->buffers->batch;
-    runner->forward = program_forward(config->model->program);
+    runner->forward = (Forward){.backend = config->backend,
+                                .layout = config->layout,
+                                .shard = config->shard,
+                                .whole_ops = program_forward(config->model->program),
+                                .split_ops = config->model->split_ops,
+                                .batches = {runner->batch, &config->buffers->second_batch}};
     runner->head = program_head(config->model->program);
     runner->slots =
         (SlotTable){runner->batch->limits, config->page_count, config->context_tokens, .sampling = config->sampling};
@@ -281,6 +300,6 @@ void runner_destroy(Runner *runner)
     for (int32_t i = 0; i < STEPS_IN_FLIGHT_MAX; i++)
         arena_release(&runner->flights[i].arena);
     slot_table_release(&runner->slots);
-    free(runner->graphs.shapes.items);
+    forward_release(&runner->forward);
     free(runner);
 }

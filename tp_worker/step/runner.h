@@ -3,6 +3,7 @@
  */
 #pragma once
 
+#include "dp_attention/layout.h"
 #include "tp_worker/models/model.h"
 #include "tp_worker/step/buffers.h"
 #include "tp_worker/step/sampler.h"
@@ -19,7 +20,8 @@ typedef struct {
     SamplerContext sampling;
     int32_t page_count;
     int32_t context_tokens;
-    int32_t graph_rows; /* the largest decode step to capture; 0 captures nothing */
+    Layout layout;
+    int32_t shard;
     bool groups_prefixes;
 
     /* The result is valid during the call. */

@@ -1,6 +1,7 @@
 #include "tp_worker/step/step_plan.h"
 
 #include "common/arithmetic.h"
+#include "dp_attention/layout.h"
 #include "tp_worker/step/prefix_groups.h"
 
 static bool check_token(const SlotTable *table, int32_t token, Error *error)
@@ -66,34 +67,94 @@ static void order_short_first(StepPlan *plan)
             plan->order[count++] = &plan->sequences[i];
 }
 
+static void number_rows(StepPlan *plan)
+{
+    for (int32_t i = 0; i < plan->counts.sequences; i++) {
+        plan->order[i]->first_row = plan->counts.rows;
+        plan->counts.rows += plan->order[i]->row_count;
+    }
+}
+
+static StepPlan reserve_plan(size_t sequence_count, Arena *arena)
+{
+    return (StepPlan){.sequences = ARENA_ARRAY(arena, PlannedSequence, sequence_count),
+                      .order = ARENA_ARRAY(arena, PlannedSequence *, sequence_count)};
+}
+
 bool step_plan_make(StepPlan *plan, SlotTable *table, const Pb__Step *step, bool groups_prefixes, Arena *arena,
                     Error *error)
 {
     if (!check_sizes(table, step, error) || !slot_table_update(table, step, error))
         return false;
-    *plan = (StepPlan){.counts.sequences = (int32_t)step->n_slots,
-                       .sequences = ARENA_ARRAY(arena, PlannedSequence, step->n_slots),
-                       .order = ARENA_ARRAY(arena, PlannedSequence *, step->n_slots)};
+    *plan = reserve_plan(step->n_slots, arena);
+    plan->counts.sequences = (int32_t)step->n_slots;
     if (!plan_sequences(plan, table, step, error))
         return false;
     order_short_first(plan);
     if (groups_prefixes)
         plan->counts.prefix_groups = prefix_groups_find(plan->order, plan->counts.short_sequences,
                                                         table->limits.page_tokens, plan->prefix_groups, arena);
-    for (int32_t i = 0; i < plan->counts.sequences; i++) {
-        plan->order[i]->first_row = plan->counts.rows;
-        plan->counts.rows += plan->order[i]->row_count;
-    }
+    number_rows(plan);
     return true;
 }
 
-Shape step_plan_shape(const StepPlan *plan)
+static void add_piece(StepPlan *half, const PlannedSequence *sequence, int32_t offset, int32_t row_count)
 {
-    return (Shape){
-        .rows = plan->counts.rows,
-        .has_short = plan->counts.short_sequences > 0,
-        .has_long =
-            plan->counts.short_sequences<plan->counts.sequences, .has_prefix_groups = plan->counts.prefix_groups> 0};
+    if (row_count > 0)
+        half->sequences[half->counts.sequences++] =
+            (PlannedSequence){.slot = sequence->slot,
+                              .row_count = row_count,
+                              .first_position = sequence->first_position + offset,
+                              .tokens = sequence->tokens ? sequence->tokens + offset : NULL};
+}
+
+static int32_t rows_in_first_half(const PlannedSequence *sequence, int32_t first_half_rows)
+{
+    return MAX(MIN(first_half_rows - sequence->first_row, sequence->row_count), 0);
+}
+
+void step_plan_split(StepPlan *plan, int32_t second_half_row, StepPlan *halves, Arena *arena)
+{
+    int32_t count = plan->counts.sequences, first_half_rows = layout_half_rows(plan->counts.rows, 0);
+    halves[0] = reserve_plan((size_t)count, arena);
+    halves[1] = reserve_plan((size_t)count, arena);
+    for (int32_t i = 0; i < count; i++) {
+        const PlannedSequence *sequence = plan->order[i];
+        int32_t leading_rows = rows_in_first_half(sequence, first_half_rows);
+        add_piece(&halves[0], sequence, 0, leading_rows);
+        add_piece(&halves[1], sequence, leading_rows, sequence->row_count - leading_rows);
+    }
+    for (StepPlan *half = halves; half < halves + 2; half++) {
+        order_short_first(half);
+        number_rows(half);
+    }
+
+    const PlannedSequence *first_piece = halves[0].sequences, *second_piece = halves[1].sequences;
+    for (int32_t i = 0; i < count; i++) {
+        PlannedSequence *sequence = plan->order[i];
+        int32_t leading_rows = rows_in_first_half(sequence, first_half_rows);
+        if (leading_rows < sequence->row_count) {
+            sequence->leading_rows = leading_rows;
+            sequence->first_trailing_row = second_half_row + (second_piece++)->first_row;
+        }
+        sequence->first_row = leading_rows > 0 ? (first_piece++)->first_row : sequence->first_trailing_row;
+    }
+}
+
+Shape step_plan_shape(const StepPlan *plan, const BatchLimits *limits)
+{
+    const BatchCounts *counts = &plan->counts;
+    Shape shape = {.rows = counts->rows,
+                   .has_short = counts->short_sequences > 0,
+                   .has_long = counts->sequences != counts->short_sequences,
+                   .has_prefix_groups = counts->prefix_groups > 0};
+    for (int32_t i = counts->short_sequences; i < counts->sequences; i++) {
+        const PlannedSequence *sequence = plan->order[i];
+        int32_t kv_length = sequence->first_position + sequence->row_count;
+        shape.long_pages += DIVIDE_UP(kv_length, limits->page_tokens);
+        shape.long_pairs += (int64_t)sequence->row_count * kv_length;
+    }
+    return shape;
 }
 
 /* A row needs at most one new page. The rest of the room is for cached prefixes. */

@@ -18,7 +18,18 @@ typedef struct {
     int32_t first_position;
     const int32_t *tokens; /* borrowed from the Step; NULL for the one token that the device holds */
     int32_t follower;
+
+    /* A split step may cut a sequence in two. */
+    int32_t leading_rows; /* in the first half; 0 if it is not cut */
+    int32_t first_trailing_row;
 } PlannedSequence;
+
+/* Where the head finds one of a sequence's rows. */
+static inline int32_t planned_sequence_row(const PlannedSequence *sequence, int32_t offset)
+{
+    bool trails = sequence->leading_rows > 0 && offset >= sequence->leading_rows;
+    return trails ? sequence->first_trailing_row + offset - sequence->leading_rows : sequence->first_row + offset;
+}
 
 /* An empty batch when zeroed. */
 typedef struct {
@@ -32,8 +43,12 @@ typedef struct {
 bool step_plan_make(StepPlan *plan, SlotTable *table, const Pb__Step *step, bool groups_prefixes, Arena *arena,
                     Error *error);
 
+/* Deals the rows of a plan with no prefix groups into two halves, which are packed and run in its place. The plan is
+ * left to say where the head finds each row, given that the second half's begin at `second_half_row`. */
+void step_plan_split(StepPlan *plan, int32_t second_half_row, StepPlan *halves, Arena *arena);
+
 /* The exact shape, with no padding. */
-Shape step_plan_shape(const StepPlan *plan);
+Shape step_plan_shape(const StepPlan *plan, const BatchLimits *limits);
 
 /* A StepInput has room for only so many page writes. While a plan has more, they must go ahead in empty batches. */
 bool step_plan_fits(const StepPlan *plan, const BatchLimits *limits);

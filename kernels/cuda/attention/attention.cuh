@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/context.cuh"
+#include "kernels/cuda/page_size.h"
 
 struct AttentionBackend {
     const char *name;
@@ -12,10 +13,6 @@ struct AttentionBackend {
     size_t (*workspace_bytes)(const Context &context, const AttentionSpec &spec);
     bool (*plan)(const Context &context, const AttentionSpec &spec, const Launch &step, void *workspace, Error *error);
     bool (*run)(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error);
-};
-
-enum {
-    CUDA_PAGE_TOKENS = 64,
 };
 
 /* `name` is one of ours, or NULL for the fastest backend that supports `spec`. The flag parser has already turned

@@ -8,15 +8,15 @@
 #include "tokenizer_proc/engine/router.h"
 
 enum {
-    INSTANCES = 3,
+    REPLICAS = 3,
     PROMPT_TOKENS = 256,
     CACHE_TOKENS = 16 * PROMPT_TOKENS,
     UNPINNED = -1,
 };
 
-static const Backlog idle[INSTANCES];
-/* Instance 0 would get whatever matches no prefix, though instance 2 is not too busy to be worth a match. */
-static const Backlog uneven[INSTANCES] = {{0, 900}, {1, 10}, {2, 500}};
+static const Backlog idle[REPLICAS];
+/* Replica 0 would get whatever matches no prefix, though replica 2 is not too busy to be worth a match. */
+static const Backlog uneven[REPLICAS] = {{0, 900}, {1, 10}, {2, 500}};
 
 /* A prompt that starts with `shared_tokens` of family 0 and goes on as `family`. */
 static int32_t place(Router *router, int32_t family, size_t shared_tokens, const Backlog *backlogs, int32_t pinned)
@@ -27,9 +27,9 @@ static int32_t place(Router *router, int32_t family, size_t shared_tokens, const
     return router_place(router, (RoutedPrompt){tokens, PROMPT_TOKENS, TEXT("")}, backlogs, pinned);
 }
 
-static Router *router_with_family_0_on_instance_2(const char *method, int64_t cache_tokens)
+static Router *router_with_family_0_on_replica_2(const char *method, int64_t cache_tokens)
 {
-    Router *router = router_create(method, INSTANCES, cache_tokens);
+    Router *router = router_create(method, REPLICAS, cache_tokens);
     assert_int_equal(place(router, 0, 0, idle, 2), 2);
     return router;
 }
@@ -47,7 +47,7 @@ static void each_method_weighs_its_own_thing(void **state)
         {"total_tokens", CACHE_TOKENS, {1, 1, 1}},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
-        Router *router = router_with_family_0_on_instance_2(cases[i].method, cases[i].cache_tokens);
+        Router *router = router_with_family_0_on_replica_2(cases[i].method, cases[i].cache_tokens);
         for (int turn = 0; turn < 3; turn++)
             assert_int_equal(place(router, 0, 0, uneven, UNPINNED), cases[i].placed[turn]);
         router_destroy(router);
@@ -57,7 +57,7 @@ static void each_method_weighs_its_own_thing(void **state)
 static void a_short_match_does_not_steer(void **state)
 {
     (void)state;
-    Router *router = router_with_family_0_on_instance_2("auto", CACHE_TOKENS);
+    Router *router = router_with_family_0_on_replica_2("auto", CACHE_TOKENS);
     assert_int_equal(place(router, 1, PROMPT_TOKENS / 8, uneven, UNPINNED), 0);
     assert_int_equal(place(router, 2, PROMPT_TOKENS / 2, uneven, UNPINNED), 2);
     router_destroy(router);
@@ -66,11 +66,11 @@ static void a_short_match_does_not_steer(void **state)
 static void a_shared_prefix_spreads_under_load(void **state)
 {
     (void)state;
-    Router *router = router_with_family_0_on_instance_2("auto", CACHE_TOKENS);
-    Backlog backlogs[INSTANCES] = {0};
+    Router *router = router_with_family_0_on_replica_2("auto", CACHE_TOKENS);
+    Backlog backlogs[REPLICAS] = {0};
     for (int i = 0; i < 60; i++)
         backlogs[place(router, 0, 0, backlogs, UNPINNED)].sequences++;
-    for (int i = 0; i < INSTANCES; i++)
+    for (int i = 0; i < REPLICAS; i++)
         assert_int_equal(backlogs[i].sequences, 20);
     router_destroy(router);
 }
@@ -78,7 +78,7 @@ static void a_shared_prefix_spreads_under_load(void **state)
 static void evicted_and_flushed_prefixes_are_forgotten(void **state)
 {
     (void)state;
-    Router *router = router_with_family_0_on_instance_2("auto", CACHE_TOKENS);
+    Router *router = router_with_family_0_on_replica_2("auto", CACHE_TOKENS);
     int32_t last_family = CACHE_TOKENS / PROMPT_TOKENS;
     for (int32_t family = 1; family <= last_family; family++)
         place(router, family, 0, idle, 2);

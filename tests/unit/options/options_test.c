@@ -120,7 +120,7 @@ static void mistakes_name_their_cause(void **state)
         {"--lora-paths a b", "LoRA"},
         {"--pipeline-parallel 2", "set it to 1"},
         {"--ssl-keyfile-password hunter2", "TLS"},
-        {"--enable-dp-attention", "DP attention"},
+        {"--moe-dense-tp-size=1", "dense layers"},
         {"a b", "\"b\""},
         {"--model a --enable-metrics true", "\"true\""},
         {"--node-rank 1", "--nnodes"},

@@ -124,7 +124,7 @@ static void a_broadcast_reaches_peers_that_connected_first(void **state)
     expect_round_trip(f);
 
     Pb__Build build = link_build();
-    assert_true(link_broadcast(f->binder, &build.base, &f->error));
+    assert_true(link_broadcast(f->binder, 0, 2, &build.base, &f->error));
     for (int i = 0; i < 2; i++) {
         ProtobufCMessage *message;
         assert_true(link_wait(&f->peers[i], 1, -1, PATIENCE_NS) && link_has_input(f->peers[i]));

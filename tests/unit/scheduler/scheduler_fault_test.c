@@ -20,8 +20,9 @@ typedef struct {
     Error error;
 } Fixture;
 
-static void keep_for_workers(void *context, const Pb__ToWorker *message)
+static void keep_for_workers(void *context, RankRange ranks, const Pb__ToWorker *message)
 {
+    assert_int_equal(ranks.count, RANK_COUNT);
     Fixture *f = context;
     f->to_workers = message_copy(&f->arena, &message->base);
 }

@@ -105,7 +105,7 @@ static void it_serves_past_a_stranger_and_shuts_down(void **state)
     link_close(stranger);
 
     send_as_front(f, make_submit(&f->arena, 5));
-    assert_int_equal(await_report(f)->load->running_requests, 1);
+    assert_int_equal(await_report(f)->loads[0]->running_requests, 1);
     for (int32_t step = 0; step < 2; step++) {
         assert_int_equal(await_order(f)->step->number, step);
         send_as_worker(f, make_result(&f->arena, (uint64_t)step, 40 + step));

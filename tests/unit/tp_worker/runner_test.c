@@ -87,7 +87,7 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue)
                            {VOCABULARY, .returns_hidden_states = true},
                            rank->page_count,
                            OWN_PAGES,
-                           .graph_rows = 16,
+                           .layout = layout_make(&rig->options, 1, 16, STEP_ROWS),
                            .groups_prefixes = true,
                            .report = keep_result,
                            .context = rig};

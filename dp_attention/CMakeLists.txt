@@ -1,0 +1,1 @@
+sluice_library(sluice_dp_attention USES sluice_common)

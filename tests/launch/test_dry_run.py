@@ -1,0 +1,120 @@
+"""--dry-run plans from config.json alone."""
+
+import json
+import subprocess
+
+import pytest
+
+from support.programs import SLUICE
+
+# The values of deepseek-ai/DeepSeek-V3's config.json.
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "attention_bias": False,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "ep_size": 1,
+    "first_k_dense_replace": 3,
+    "hidden_act": "silu",
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "kv_lora_rank": 512,
+    "max_position_embeddings": 163840,
+    "model_type": "deepseek_v3",
+    "moe_intermediate_size": 2048,
+    "moe_layer_freq": 1,
+    "n_group": 8,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_attention_heads": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 61,
+    "num_key_value_heads": 128,
+    "num_nextn_predict_layers": 1,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "quantization_config": {
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "quant_method": "fp8",
+        "weight_block_size": [128, 128],
+    },
+    "rms_norm_eps": 1e-06,
+    "rope_scaling": {
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "factor": 40,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 4096,
+        "type": "yarn",
+    },
+    "rope_theta": 10000,
+    "routed_scaling_factor": 2.5,
+    "scoring_func": "sigmoid",
+    "tie_word_embeddings": False,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "torch_dtype": "bfloat16",
+    "v_head_dim": 128,
+    "vocab_size": 129280,
+}
+SIXTEEN_SHARDS = ("--tp", 16, "--dp", 16, "--enable-dp-attention")
+
+
+@pytest.fixture
+def deepseek(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3))
+    return tmp_path
+
+
+def sluice_serve(*flags):
+    return subprocess.run([SLUICE, "serve", *map(str, flags)], capture_output=True, text=True, check=False)
+
+
+def plan(*flags):
+    """Returns the text, and each rank's row: rank, shard, weights, working, KV, bytes a token, tokens."""
+    result = sluice_serve("--dry-run", *flags)
+    assert result.returncode == 0, result.stderr
+    rows = [line.split() for line in result.stdout.splitlines() if line.lstrip()[:1].isdigit()]
+    return result.stdout, [[float(cell) for cell in row] for row in rows]
+
+
+def test_deepseek_v3_fits_sixteen_large_gpus(deepseek):
+    text, ranks = plan(deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 140)
+    assert "The checkpoint is quantized" in text
+    assert "bfloat16 weights" in text
+    assert "It fits" in text
+    assert [row[:2] for row in ranks] == [[rank, rank] for rank in range(16)]
+
+    attention = 7168 * (1536 + 576) + 1536 * 128 * 192 + 512 * 128 * 256 + 128 * 128 * 7168
+    replicated = 61 * attention + 58 * 256 * 7168 + 2 * 129280 * 7168
+    divided = 3 * 7168 * (3 * 18432 + 58 * 257 * 2048)
+    for _, _, weights, working, kv, token_bytes, _ in ranks:
+        assert weights == pytest.approx(2 * (replicated + divided / 16) / 2**30, abs=0.02)
+        assert token_bytes == 61 * 576 * 2 + 4
+        assert kv > 0
+        assert weights + working + kv < 140
+
+
+def test_a_model_that_does_not_fit_is_said_not_to(deepseek):
+    text, ranks = plan(deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 80)
+    assert "It does not fit" in text
+    assert [row[-1] for row in ranks] == [0] * 16
+
+
+def test_only_a_dry_run_takes_a_quantized_checkpoint(deepseek):
+    result = sluice_serve(deepseek, *SIXTEEN_SHARDS, "--load-format", "dummy", "--port", 0)
+    assert result.returncode != 0
+    assert "quantization_config" in result.stderr
+
+
+def test_the_plan_is_what_a_start_then_does(serve, smollm2):
+    flags = ("--tp", 2, "--dp", 2, "--enable-dp-attention", "--device", "cpu", "--max-running-requests", 2)
+    _, ranks = plan(smollm2, *flags)
+    states = serve(*flags, "--load-format", "dummy").get("/server_info").json()["internal_states"]
+    for (_, _, weights, _, kv, _, tokens), state in zip(ranks, states, strict=True):
+        usage = state["memory_usage"]
+        assert (weights, kv, tokens) == (round(usage["weight"], 2), round(usage["kvcache"], 2), usage["token_capacity"])
