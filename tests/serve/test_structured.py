@@ -128,6 +128,12 @@ def test_a_grammar_gives_alone_what_it_gave_in_a_batch(server, outputs, device):
     assert generate(server, seed, json_schema=json.dumps(SCHEMAS["person"])) == outputs["person"].result()
 
 
+def test_a_bounded_string_holds_no_raw_control_character(server):
+    tokens = server.post("/tokenize", {"prompt": ["\t", "\x0c"]}).json()["tokens"]
+    text = generate(server, json_schema=json.dumps(WORD), logit_bias={token: 100 for (token,) in tokens})
+    jsonschema.validate(json.loads(text), WORD)
+
+
 def test_regex(server):
     expression = r"(GET|PUT) /[a-z]{2,8}/\d{3}"
     assert re.fullmatch(expression, generate(server, regex=expression))

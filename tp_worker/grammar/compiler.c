@@ -131,15 +131,26 @@ static bool load_engine(Compiler *compiler, Error *error)
     return loaded || error_prefix(error, "Structured output needs the model's tokenizer");
 }
 
+/* XGrammar lets these into a string with a length bound, where JSON forbids them. No JSON text needs one. */
+static bool holds_raw_control(Text token)
+{
+    for (size_t i = 0; i < token.length; i++)
+        if ((uint8_t)token.bytes[i] < ' ' && token.bytes[i] != '\n' && token.bytes[i] != '\r')
+            return true;
+    return false;
+}
+
 /* A structural tag leaves the text around its tags free. Other grammars get the control tokens that they spell out. */
 static void find_hidden_tokens(const Compiler *compiler, Compilation *compilation)
 {
     ARRAY(int32_t) hidden = {0};
     Text source = text_buffer_view(&compilation->source);
-    for (int32_t id = 0; compilation->kind != GRAMMAR_STRUCTURAL_TAG && id < compiler->config.vocabulary_size; id++)
-        if (vocabulary_is_special(compiler->vocabulary, id) &&
-            text_find(source, vocabulary_bytes(compiler->vocabulary, id), 0) == TEXT_NOT_FOUND)
+    for (int32_t id = 0; compilation->kind != GRAMMAR_STRUCTURAL_TAG && id < compiler->config.vocabulary_size; id++) {
+        Text token = vocabulary_bytes(compiler->vocabulary, id);
+        if ((vocabulary_is_special(compiler->vocabulary, id) && text_find(source, token, 0) == TEXT_NOT_FOUND) ||
+            (compilation->kind == GRAMMAR_JSON_SCHEMA && holds_raw_control(token)))
             array_push(&hidden, id);
+    }
     compilation->result.hidden_tokens = hidden.items;
     compilation->result.hidden_token_count = hidden.count;
 }
