@@ -49,6 +49,11 @@ bool json_parse_file(const char *path, Json **document, Error *error)
     return ok;
 }
 
+Json *json_retain(const Json *value)
+{
+    return json_object_get((Json *)value);
+}
+
 void json_release(Json *document)
 {
     json_object_put(document);

@@ -30,6 +30,8 @@ bool json_parse(Text text, Json **document, Error *error);
 /* The file must hold an object. Errors name the file. */
 bool json_parse_file(const char *path, Json **document, Error *error);
 void json_release(Json *document);
+/* Keeps `value` beyond its document, until its own json_release. All who share it must be on one thread at a time. */
+Json *json_retain(const Json *value);
 
 /* Lays the members of `overrides` over those of `object`, descending where both sides have an object. */
 void json_merge(Json *object, const Json *overrides);

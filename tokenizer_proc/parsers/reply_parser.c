@@ -1,7 +1,6 @@
 /* Each place in a reply has a step, which reads from the held text and either moves on or waits for more. */
 #include "tokenizer_proc/parsers/reply_parser.h"
 
-#include "common/json_writer.h"
 #include "common/memory.h"
 #include "tokenizer_proc/parsers/syntax.h"
 
@@ -44,17 +43,6 @@ typedef struct {
     Text text; /* to deliver, if not empty */
 } Step;
 
-static Json *copy_json(const Json *value)
-{
-    TextBuffer text = {0};
-    json_write_value(&(JsonWriter){.out = &text}, NULL, value);
-    Json *copy;
-    Error error;
-    CHECK(json_parse(text_buffer_view(&text), &copy, &error));
-    text_buffer_release(&text);
-    return copy;
-}
-
 ReplyParser *reply_parser_create(const ReplyParserSetup *setup)
 {
     ReplyParser *parser = NEW(ReplyParser);
@@ -65,7 +53,7 @@ ReplyParser *reply_parser_create(const ReplyParserSetup *setup)
     if (json_count(setup->tools))
         parser->tool_format = setup->tools_forced ? &forced_tool_format : setup->tool_format;
     if (parser->tool_format)
-        parser->call.tools = parser->tools = copy_json(setup->tools);
+        parser->call.tools = parser->tools = json_retain(setup->tools);
     return parser;
 }
 

@@ -34,7 +34,7 @@ typedef struct {
     const ReasoningFormat *reasoning_format;
     bool starts_in_reasoning;      /* from reasoning_format_starts_inside */
     const ToolFormat *tool_format; /* NULL when tool_choice is "none" */
-    const Json *tools;             /* the request's array, or NULL; what is needed of it is copied */
+    const Json *tools;             /* the request's array, or NULL; the parser retains it */
     bool tools_forced;             /* the reply is bound to tool_choice_write_schema's schema, whatever tool_format */
     ReplySink *sink;
     void *context;
