@@ -6,6 +6,7 @@ enum {
     BODY_BYTES_MAX = 64 << 20,
     BODY_VALUES_MAX = 16 << 20,    /* a parsed value takes some 40 times the room of its shortest text */
     BODY_CONTAINERS_MAX = 1 << 20, /* and an array or object 300 times */
+    CONNECTIONS_MAX = 32768,
     OPEN_REQUESTS_MAX = 16384,
     OPEN_SEQUENCES_MAX = 1 << 20,
 
@@ -14,6 +15,7 @@ enum {
     SEQUENCES_MAX = 65536,
     SUBMITTED_BYTES_MAX = 256 << 20, /* prompts at 4 bytes a token, grammars and stops, over all sequences */
     REPORTED_VALUES_MAX = 1 << 28,   /* logprobs and hidden states, over all sequences */
+    STOP_REGEXES_TOTAL_MAX = 16384,  /* over all sequences, each of which compiles its own */
     TOOLS_MAX = 1024,
 
     /* For one prompt. */

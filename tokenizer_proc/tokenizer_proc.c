@@ -8,6 +8,7 @@
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
+#include "tokenizer_proc/api/failure.h"
 #include "tokenizer_proc/api/parameters.h"
 #include "tokenizer_proc/api/service.h"
 
@@ -229,9 +230,9 @@ static bool open_process(Process *process, const Options *options, Error *error)
     if (!service->engine)
         return false;
     service->generator = generator_create(service->loop, service->engine, options);
-    process->http =
-        http_server_create(service->loop, process->topology->http_listener,
-                           (HttpHandler){.request = on_request, .idle = stop_if_idle, .context = process}, error);
+    HttpHandler handler = {
+        .request = on_request, .idle = stop_if_idle, .context = process, .write_refusal = failure_write_unreadable};
+    process->http = http_server_create(service->loop, process->topology->http_listener, handler, error);
     if (!process->http)
         return false;
     process->load_job = (Job){.run = load_model, .done = on_model_loaded, .context = process};

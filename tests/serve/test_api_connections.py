@@ -1,5 +1,6 @@
 """Clients that leave, stall, pipeline or are aborted."""
 
+import contextlib
 import http.client
 import socket
 import struct
@@ -122,3 +123,58 @@ def test_abort_all_ends_choices_that_have_not_started(server):
         choices = strict_json(read_response(connection))["choices"]
     assert [choice["finish_reason"] for choice in choices] == ["abort"] * 16
     wait_for_requests(server, 0)
+
+
+@pytest.fixture(scope="module")
+def slow_reader(serve_for_module, tmp_path_factory):
+    """A server whose chat requests spend a good while in their template."""
+    template = tmp_path_factory.mktemp("template") / "slow.jinja"
+    template.write_text("{% for i in range(rounds | default(0)) %}{% for j in range(1000) %}{% endfor %}{% endfor %}a")
+    return serve_for_module(*TINY, "--chat-template", template)
+
+
+@pytest.mark.parametrize(
+    ("order", "aborts_bystander"), [({"rid": "job-1"}, False), ({"rid": "job"}, True), ({"abort_all": True}, True)]
+)
+def test_abort_reaches_a_request_that_is_still_being_read(slow_reader, order, aborts_bystander):
+    server = slow_reader
+    chat = dict(messages=[{"role": "user", "content": "a"}], chat_template_kwargs={"rounds": 1000}, rid="job-1")
+    with connect(server) as bystander, connect(server) as connection:
+        bystander.sendall(request_bytes("/generate", {"text": "a", "rid": "job-10", "sampling_params": ENDLESS}))
+        wait_for_requests(server, 1)
+        connection.sendall(request_bytes("/v1/chat/completions", {**chat, "ignore_eos": True, "max_tokens": 2000}))
+        server.get("/health")
+        assert server.post("/abort_request", order).status_code == 200
+        assert strict_json(read_response(connection))["choices"][0]["finish_reason"] == "abort"
+        assert generate(server, "a", max_new_tokens=1) and open_requests(server) == (0 if aborts_bystander else 1)
+    wait_for_requests(server, 0)
+
+
+@pytest.mark.parametrize(
+    ("sent", "status"),
+    [
+        (b"Hello there\r\n\r\n", 400),
+        (b"POST /generate HTTP/1.1\r\nContent-Length: many\r\n\r\n", 400),
+        (b"GET /health HTTP/1.1\r\nCookie: " + b"a" * 2**16 + b"\r\n\r\n", 400),
+        (b"POST /generate HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n8000000\r\n", 413),
+    ],
+    ids=["not-http", "bad-length", "long-headers", "long-chunk"],
+)
+def test_what_cannot_be_read_is_refused_in_json(server, sent, status):
+    with connect(server) as connection:
+        connection.sendall(sent)
+        assert strict_json(read_response(connection))["error"]["code"] == status
+
+
+def test_connections_beyond_the_limit_are_refused(serve):
+    server = serve(*TINY, prefix=("prlimit", "--nofile=256"))
+    with contextlib.ExitStack() as crowd:
+        # More than there are files: those beyond the limit must make way, though they never speak.
+        first, *_ = [crowd.enter_context(connect(server)) for _ in range(270)]
+        response = server.post("/generate", {"text": "a"})
+        assert (response.status_code, response.headers["connection"]) == (503, "close")
+        assert "too many connections; the limit is 192" in response.json()["message"]
+        assert server.get("/health").status_code == 200
+        first.sendall(request_bytes("/tokenize", {"prompt": "a"}))
+        assert strict_json(read_response(first))["count"] == 1
+    wait_until(lambda: server.get("/v1/models").status_code == 200, "the connections to close")

@@ -21,6 +21,8 @@ SOUND = {
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
     "/abort_request": {"rid": "a"},
+    "/parse_function_call": {"text": "a", "tools": TOOLS, "tool_call_parser": "qwen"},
+    "/separate_reasoning": {"text": "a", "reasoning_parser": "qwen3"},
 }
 
 
@@ -130,8 +132,16 @@ def test_malformed_body(server, content, cause):
         assert cause in refusal(server, route, content=content)
 
 
+def test_too_many_stop_regexes_over_all_choices(server):
+    body = {"prompt": "a", "n": 1024, "stop_regex": ["b"] * 17}
+    assert "stop_regex has 17408 entries" in refusal(server, "/v1/completions", json=body)
+
+
 def test_oversized_body(server):
-    assert server.client.post("/generate", content=b" " * (64 * 2**20 + 1)).status_code == 413
+    assert server.get("/health").status_code == 200  # so that the connection is a reused one
+    response = server.client.post("/generate", content=b" " * (64 * 2**20 + 1))
+    assert response.status_code == 413
+    assert "64 MiB" in response.json()["error"]["message"]
 
 
 FIELDS = """
@@ -168,8 +178,17 @@ def test_a_native_stream_reports_a_bad_value_as_an_event(server):
     assert event["error"].items() >= {"code": 400, "type": "invalid_request_error", "retryable": False}.items()
 
 
+@pytest.mark.parametrize(
+    ("route", "feature"),
+    [("/v1/embeddings", "--is-embedding"), ("/pause_generation", "pausing"), ("/update_weights_from_disk", "weights")],
+)
+def test_a_route_that_only_sglang_has(server, route, feature):
+    assert feature in refusal(server, route, json={})
+
+
 def test_unknown_route_and_wrong_method(server):
-    assert "/v1/nothing" in server.get("/v1/nothing").json()["message"]
+    response = server.get("/v1/nothing")
+    assert response.status_code == 404 and "/v1/nothing" in response.json()["message"]
     response = server.get("/generate")
     assert (response.status_code, response.headers["allow"]) == (405, "POST, PUT")
 

@@ -1,6 +1,8 @@
 """Reasoning and tool calls through all three chat APIs. A regex dictates what the model writes."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -151,3 +153,36 @@ def test_a_grammar_waits_for_the_end_of_the_reasoning(serve, smollm2, tmp_path):
 
     assert message(logit_bias={COMMA: 100}) == (",,,,,", "")
     assert message(logit_bias={end_of_reasoning: 100}) == (None, "Done")
+
+
+def test_parse_function_call(server):
+    tools = [{"type": "function", "function": {"name": "other"}}, *CHAT_TOOLS]
+    reply = post(server, "/parse_function_call", text=f"Let me look.{CALLS}", tools=tools)
+    assert reply["normal_text"] == "Let me look."
+    calls = [(call["tool_index"], call["name"], json.loads(call["parameters"])) for call in reply["calls"]]
+    assert calls == [(1, "weather", arguments) for arguments in ARGUMENTS]
+    reply = post(server, "/parse_function_call", text="[other(a=1)]", tools=tools, tool_call_parser="pythonic")
+    assert json.loads(reply["calls"][0]["parameters"]) == {"a": 1}
+    response = server.post("/parse_function_call", {"text": "a", "tool_call_parser": "made-up"})
+    assert response.status_code == 400 and "made-up" in response.text
+
+
+@pytest.mark.parametrize(("parser", "opening"), [(None, "<think>"), ("deepseek-r1", ""), ("deepseek-r1", "<think>")])
+def test_separate_reasoning(server, parser, opening):
+    reply = post(server, "/separate_reasoning", text=f"{opening}Hmm.</think>Yes.", reasoning_parser=parser)
+    assert reply == {"reasoning_text": "Hmm.", "text": "Yes."}
+
+
+def peak_resident_bytes(server):
+    """Summed over the server's processes."""
+    pid = server.process.pid
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return sum(int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{c}/status").read_text())[1]) << 10 for c in children)
+
+
+def test_choices_share_one_copy_of_the_tools(server):
+    tools = [{"type": "function", "function": {"name": "f", "description": "a" * 2**20}}]
+    before = peak_resident_bytes(server)
+    reply = post(server, "/v1/chat/completions", input_ids=[5], tools=tools, n=512, max_tokens=0)
+    assert len(reply["choices"]) == 512
+    assert 0 < before <= peak_resident_bytes(server) < before + 2**28

@@ -24,6 +24,8 @@ static void destroy(Call *call)
     text_buffer_release(&call->out);
     arena_release(&call->arena);
     LIST_REMOVE(call, links);
+    if (call->follower)
+        LIST_REMOVE(call, follower_links);
     call->service->call_count--;
     free(call);
 }
@@ -222,15 +224,45 @@ static void read_request(void *context)
     call->raw_body = NULL;
 }
 
-static void after_reading(void *context)
+void call_follow_earlier(Call *call, CallFollower *follower)
 {
-    Call *call = context;
+    for (const Call *other = LIST_NEXT(call, links); other; other = LIST_NEXT(other, links))
+        call->awaited_calls += other->is_coming && other->received_ns < call->received_ns;
+    call->follower = follower;
+    LIST_INSERT_HEAD(&call->service->followers, call, follower_links);
+    call_hold(call);
+    follower(call, call->awaited_calls == 0);
+}
+
+static void tell_followers(Service *service, int64_t received_ns)
+{
+    for (Call *call = LIST_FIRST(&service->followers), *next; call; call = next) {
+        next = LIST_NEXT(call, follower_links);
+        if (received_ns < call->received_ns)
+            call->follower(call, --call->awaited_calls == 0);
+    }
+}
+
+static void go_on_after_reading(Call *call)
+{
     if (!call_resume(call))
         return;
     if (call->error.kind)
         call_fail(call, &call->error);
     else
         act(call);
+}
+
+static void after_reading(void *context)
+{
+    Call *call = context;
+    Service *service = call->service;
+    int64_t received_ns = call->received_ns;
+    bool was_coming = call->is_coming;
+    call->is_coming = false;
+    go_on_after_reading(call);
+    if (was_coming)
+        tell_followers(service, received_ns);
 }
 
 static bool read_pinning_header(Call *call)
@@ -267,6 +299,7 @@ void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchan
         call_fail(call, &call->error);
     } else if (endpoint->read) {
         call->raw_body = http_take_body(exchange);
+        call->is_coming = endpoint->write_reply != NULL;
         send_to_pool(call, evbuffer_get_length(call->raw_body) <= QUICK_BODY_BYTES, read_request, after_reading);
     } else {
         act(call);

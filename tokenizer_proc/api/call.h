@@ -9,6 +9,8 @@
 
 typedef struct Call Call;
 
+typedef void CallFollower(Call *call, bool is_last);
+
 /* Any member may be NULL. An endpoint without `act` generates whatever `read` has put in Call.request, and then
  * replies by write_reply or, for a stream, by write_news and write_stream_end. */
 typedef struct {
@@ -38,6 +40,7 @@ struct Call {
     Text path;
     int32_t pinned_replica; /* by a header, or -1 */
     int64_t received_unix_seconds;
+    int64_t received_ns;
 
     void *state; /* state_bytes, zeroed */
     Request request;
@@ -45,12 +48,15 @@ struct Call {
     TextBuffer out;
 
     /* Private */
-    int64_t received_ns;
     struct evbuffer *raw_body;
     Job job;
     bool is_held;
     Error error;
     LIST_ENTRY(Call) links;
+    bool is_coming; /* a pool is reading it, and it may then generate */
+    size_t awaited_calls;
+    CallFollower *follower;
+    LIST_ENTRY(Call) follower_links;
 };
 
 void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchange);
@@ -67,6 +73,10 @@ void call_generate(Call *call);
  * call, if the client left meanwhile. */
 void call_hold(Call *call);
 bool call_resume(Call *call);
+
+/* Calls that arrived before this one may still be with a pool. Holds the call, and runs `follower` now and after each
+ * of them has started or failed. It may end the call at any of those times, and must at the last. */
+void call_follow_earlier(Call *call, CallFollower *follower);
 
 /* One server-sent event in Call.out, which holds a JSON object. `name` may be NULL. */
 JsonWriter call_begin_event(Call *call, const char *name);

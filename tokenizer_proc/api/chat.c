@@ -11,14 +11,19 @@ typedef struct {
     bool is_parallel;
 } ToolChoice;
 
+bool chat_check_tools(const Json *tools, Error *error)
+{
+    if (json_count(tools) > TOOLS_MAX)
+        return error_set(error, ERROR_BAD_REQUEST, "tools has %zu entries; the limit is %d.", json_count(tools),
+                         TOOLS_MAX);
+    return tools_check(tools, error);
+}
+
 static bool read_tool_choice(const Json *turn, ToolChoice *choice, Error *error)
 {
     const Json *tools = json_get(turn, "tools"), *field = json_get(turn, "tool_choice");
     *choice = (ToolChoice){.tools = json_count(tools) ? tools : NULL, .is_parallel = true};
-    if (json_count(tools) > TOOLS_MAX)
-        return error_set(error, ERROR_BAD_REQUEST, "tools has %zu entries; the limit is %d.", json_count(tools),
-                         TOOLS_MAX);
-    if (!tools_check(tools, error) || !json_field_bool(turn, "parallel_tool_calls", &choice->is_parallel, error))
+    if (!chat_check_tools(tools, error) || !json_field_bool(turn, "parallel_tool_calls", &choice->is_parallel, error))
         return false;
     if (!field || text_is(json_text(field), "auto"))
         return true;

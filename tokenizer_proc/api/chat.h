@@ -21,6 +21,9 @@ bool chat_read_single(Call *call, Chat *chat, const Json *turn, const Json *body
                       Error *error);
 void chat_release(Chat *chat);
 
+/* A request's `tools`, which may be NULL. */
+bool chat_check_tools(const Json *tools, Error *error);
+
 /* The prompt's tokens alone. */
 bool chat_tokenize(Call *call, const Json *turn, const Json *body, TokenList *tokens, Error *error);
 

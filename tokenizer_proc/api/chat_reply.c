@@ -69,6 +69,13 @@ void chat_reply_update(ChatReply *reply, const Choice *choice)
     count_reasoning(reply, choice);
 }
 
+void chat_reply_parse_whole(ChatReply *reply, Text text)
+{
+    reply_parser_feed(reply->parser, text);
+    reply_parser_finish(reply->parser);
+    reply->is_complete = true;
+}
+
 void chat_reply_join(const ChatReply *reply, ReplyPart part, TextBuffer *out)
 {
     for (size_t i = 0; i < reply->blocks.count; i++)

@@ -35,6 +35,8 @@ void chat_reply_release(ChatReply *reply);
 
 /* Parses what the choice has gained. */
 void chat_reply_update(ChatReply *reply, const Choice *choice);
+/* In place of updates, for a text that no choice wrote. It counts no tokens. */
+void chat_reply_parse_whole(ChatReply *reply, Text text);
 
 /* Appends the text of all blocks of one part. */
 void chat_reply_join(const ChatReply *reply, ReplyPart part, TextBuffer *out);

@@ -57,12 +57,25 @@ static bool read_abort(Call *call, const Json *body, Error *error)
            json_field_bool(body, "abort_all", &order->aborts_all, error);
 }
 
+/* A name counts as a prefix only once no request that is still being read can turn out to have it whole. */
+static void abort_what_has_started(Call *call, bool is_last)
+{
+    const Abort *order = call->state;
+    Generator *generator = call->service->generator;
+    bool is_found = !order->aborts_all && generator_abort(generator, order->name, text_equal, call->received_ns);
+    if (order->aborts_all || (is_last && !is_found))
+        generator_abort(generator, order->aborts_all ? TEXT("") : order->name, text_starts_with, call->received_ns);
+    if ((is_found || is_last) && call_resume(call))
+        reply_with_text(call, "");
+}
+
 static void serve_abort(Call *call)
 {
     const Abort *order = call->state;
     if (order->aborts_all || order->name.length)
-        generator_abort(call->service->generator, order->aborts_all ? TEXT("") : order->name);
-    reply_with_text(call, "");
+        call_follow_earlier(call, abort_what_has_started);
+    else
+        reply_with_text(call, "");
 }
 
 const Endpoint abort_endpoint = {.state_bytes = sizeof(Abort), .read = read_abort, .act = serve_abort};

@@ -6,7 +6,7 @@
 extern const Endpoint generate_endpoint, completions_endpoint, chat_completions_endpoint, score_endpoint;
 extern const Endpoint responses_endpoint, stored_response_endpoint;
 extern const Endpoint messages_endpoint, count_tokens_endpoint;
-extern const Endpoint tokenize_endpoint, detokenize_endpoint;
+extern const Endpoint tokenize_endpoint, detokenize_endpoint, parse_function_call_endpoint, separate_reasoning_endpoint;
 extern const Endpoint root_endpoint, models_endpoint, model_endpoint, model_info_endpoint, server_info_endpoint;
 extern const Endpoint load_endpoint, loads_endpoint, metrics_endpoint;
 extern const Endpoint health_endpoint, health_generate_endpoint;

@@ -17,3 +17,6 @@ void failure_end_stream(HttpExchange *exchange, Dialect dialect, const Error *er
 
 void failure_reply_unauthorized(HttpExchange *exchange, Dialect dialect);
 void failure_reply_wrong_method(HttpExchange *exchange, Dialect dialect, const char *allowed_methods);
+
+/* For HttpHandler.write_refusal. The route is not known then. */
+void failure_write_unreadable(TextBuffer *body, int status, const Error *error);

@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "tokenizer_proc/api/endpoints.h"
+#include "tokenizer_proc/api/missing_routes.h"
 #include "tokenizer_proc/limits.h"
 
 typedef enum {
@@ -33,6 +34,8 @@ static const Route routes[] = {
     {"/v1/tokenize", HTTP_POST, &tokenize_endpoint, 0},
     {"/detokenize", HTTP_POST, &detokenize_endpoint, 0},
     {"/v1/detokenize", HTTP_POST, &detokenize_endpoint, 0},
+    {"/parse_function_call", HTTP_POST, &parse_function_call_endpoint, 0},
+    {"/separate_reasoning", HTTP_POST, &separate_reasoning_endpoint, 0},
 
     {"/health", HTTP_GET, &health_endpoint, NEEDS_NO_KEY},
     {"/health_generate", HTTP_GET, &health_generate_endpoint, NEEDS_NO_KEY},
@@ -102,19 +105,23 @@ static void refuse_method(const Route *route, HttpExchange *exchange)
     text_buffer_release(&allowed);
 }
 
-static bool can_serve(const Service *service, const Route *route, Text path, Error *error)
+static bool can_serve(const Service *service, const Route *route, Text path, const HttpExchange *exchange, Error *error)
 {
-    if (!route)
-        return error_set(error, ERROR_NOT_FOUND, "Sluice has no route %.*s.", TEXT_ARGUMENTS(path));
+    if (!route) {
+        missing_route_explain(path, error);
+        return false;
+    }
     if (service->state == SERVICE_STARTING)
         return error_set(error, ERROR_UNAVAILABLE, "The server is starting.");
     if (service->state == SERVICE_DRAINING && !(route->traits & OUTLASTS_DRAIN))
         return error_set(error, ERROR_UNAVAILABLE, "The server is shutting down.");
     /* An overloaded server must still be open to its probes and its operator. */
-    if (service->call_count >= OPEN_REQUESTS_MAX && !(route->traits & (NEEDS_NO_KEY | OUTLASTS_DRAIN)))
+    if (route->traits & (NEEDS_NO_KEY | OUTLASTS_DRAIN))
+        return true;
+    if (service->call_count >= OPEN_REQUESTS_MAX)
         return error_set(error, ERROR_UNAVAILABLE, "The request queue is full: %d requests are open.",
                          OPEN_REQUESTS_MAX);
-    return true;
+    return http_check_connection(exchange, error);
 }
 
 void service_handle(Service *service, HttpExchange *exchange)
@@ -126,7 +133,7 @@ void service_handle(Service *service, HttpExchange *exchange)
     Error error;
     if (!is_authorized(service->options, route ? route->traits : 0, exchange))
         failure_reply_unauthorized(exchange, dialect);
-    else if (!can_serve(service, route, path, &error))
+    else if (!can_serve(service, route, path, exchange, &error))
         failure_reply(exchange, dialect, &error);
     else if (!(route->methods & http_method(exchange)))
         refuse_method(route, exchange);

@@ -29,6 +29,7 @@ typedef struct {
     WorkPool *bulk_work;
     LIST_HEAD(, Call) calls;
     size_t call_count;
+    LIST_HEAD(, Call) followers; /* see call_follow_earlier */
 } Service;
 
 /* Checks the key, finds the route and starts the call. */

@@ -184,16 +184,18 @@ static void on_output(void *context, const Pb__Output *output)
     announce(run);
 }
 
-static size_t abort_matches(Generator *generator, Text name, bool (*matches)(Text id, Text name))
+bool generator_abort(Generator *generator, Text name, bool (*matches)(Text id, Text name), int64_t latest_ns)
 {
-    size_t count = 0;
+    bool is_found = false;
     for (Generation *generation = LIST_FIRST(&generator->generations); generation;
          generation = LIST_NEXT(generation, links)) {
-        for (size_t i = 0; i < generation->run_count && !generation->request->is_probe; i++) {
+        if (generation->request->is_probe || generation->received_ns > latest_ns)
+            continue;
+        for (size_t i = 0; i < generation->run_count; i++) {
             Run *run = &generation->runs[i];
             if (!matches(run->choice.id, name))
                 continue;
-            count++;
+            is_found = true;
             if (run->choice.finish)
                 continue;
             choice_abort(&run->choice);
@@ -201,13 +203,7 @@ static size_t abort_matches(Generator *generator, Text name, bool (*matches)(Tex
             announce(run);
         }
     }
-    return count;
-}
-
-void generator_abort(Generator *generator, Text name)
-{
-    if (abort_matches(generator, name, text_equal) == 0)
-        abort_matches(generator, name, text_starts_with);
+    return is_found;
 }
 
 static int compare_names(const void *left, const void *right)

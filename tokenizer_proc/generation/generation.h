@@ -14,8 +14,9 @@ Generator *generator_create(struct event_base *loop, Engine *engine, const Optio
 /* Every generation must have been stopped. */
 void generator_destroy(Generator *generator);
 
-/* Ends the choice with this name or, if there is none, all whose names start with it. They keep their output. */
-void generator_abort(Generator *generator, Text name);
+/* Ends the choices whose names match, in requests received by `latest_ns`. They keep their output. Returns whether any
+ * matched. */
+bool generator_abort(Generator *generator, Text name, bool (*matches)(Text id, Text name), int64_t latest_ns);
 const Statistics *generator_statistics(const Generator *generator);
 
 /* On any thread. `request` has been through request_finish; it and `arena` must outlast the generation. */

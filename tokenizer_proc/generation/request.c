@@ -139,12 +139,13 @@ static size_t reported_values(const Prompt *prompt, const ServedModel *model)
 
 static bool check_totals(const Request *request, const ServedModel *model, Error *error)
 {
-    size_t sequences = 0, bytes = 0, values = 0;
+    size_t sequences = 0, bytes = 0, values = 0, regexes = 0;
     for (size_t i = 0; i < request->prompt_count; i++) {
         const Prompt *prompt = &request->prompts[i];
         sequences += prompt->parameters.choice_count;
         bytes += prompt->parameters.choice_count * submitted_bytes(prompt);
         values += prompt->parameters.choice_count * reported_values(prompt, model);
+        regexes += prompt->parameters.choice_count * prompt->parameters.stop_regexes.count;
     }
     if (sequences > SEQUENCES_MAX)
         return error_set(error, ERROR_BAD_REQUEST, "The prompts times n make %zu sequences; the limit is %d.",
@@ -154,6 +155,10 @@ static bool check_totals(const Request *request, const ServedModel *model, Error
                          "The prompts, grammars and stops of all sequences come to %zu MiB; the limit is %d MiB. Split "
                          "the batch or lower n.",
                          bytes >> 20, SUBMITTED_BYTES_MAX >> 20);
+    if (regexes > STOP_REGEXES_TOTAL_MAX)
+        return error_set(error, ERROR_BAD_REQUEST,
+                         "stop_regex has %zu entries over all sequences; the limit is %d. Split the batch or lower n.",
+                         regexes, STOP_REGEXES_TOTAL_MAX);
     if (values > REPORTED_VALUES_MAX)
         return error_set(error, ERROR_BAD_REQUEST,
                          "The reply could hold %zu logprobs and hidden values; the limit is %d. Ask for fewer, or for "

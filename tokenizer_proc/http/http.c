@@ -6,13 +6,17 @@
 #include <event2/http.h>
 #include <event2/keyvalq_struct.h>
 #include <event2/listener.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include "common/arithmetic.h"
 #include "common/log.h"
 #include "common/memory.h"
+#include "tokenizer_proc/http/error_pages.h"
 #include "tokenizer_proc/limits.h"
 
 enum {
@@ -24,6 +28,7 @@ enum {
 
 /* Longer than routers and load balancers keep a pooled connection, so they never reuse one as it closes. */
 static const struct timeval idle_timeout = {.tv_sec = 75};
+static const struct timeval surplus_timeout = {.tv_sec = 2};
 static const struct timeval accept_pause = {.tv_usec = 100000};
 
 struct HttpServer {
@@ -31,6 +36,9 @@ struct HttpServer {
     struct evbuffer *outgoing; /* empty between calls */
     HttpHandler handler;
     size_t open_exchanges;
+    int listener;
+    /* evhttp does not count its connections, but the kernel gives each the lowest free descriptor. */
+    int descriptor_limit;
 };
 
 struct HttpExchange {
@@ -73,6 +81,7 @@ static void on_reply_sent(struct evhttp_request *request, void *context)
     evhttp_connection_set_closecb(exchange->connection, NULL, NULL);
     bufferevent_setwatermark(exchange->socket, EV_READ, 0, 0);
     bufferevent_set_timeouts(exchange->socket, &idle_timeout, &idle_timeout);
+    error_pages_replace(exchange->socket, &exchange->server->handler);
     close_exchange(exchange);
 }
 
@@ -101,6 +110,18 @@ static void answer_preflight(HttpExchange *exchange)
     http_reply(exchange, STATUS_NO_CONTENT, "text/plain", &(TextBuffer){0});
 }
 
+static bool is_surplus(const HttpExchange *exchange)
+{
+    return bufferevent_getfd(exchange->socket) >= exchange->server->descriptor_limit;
+}
+
+bool http_check_connection(const HttpExchange *exchange, Error *error)
+{
+    return !is_surplus(exchange) ||
+           error_set(error, ERROR_UNAVAILABLE, "The server has too many connections; the limit is %d.",
+                     exchange->server->descriptor_limit);
+}
+
 static void on_request(struct evhttp_request *request, void *context)
 {
     HttpServer *server = context;
@@ -114,13 +135,43 @@ static void on_request(struct evhttp_request *request, void *context)
     setsockopt(bufferevent_getfd(exchange->socket), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     bufferevent_set_max_single_write(exchange->socket, WRITE_BYTES_MAX);
     listen_for_departure(exchange);
+    error_pages_stop_replacing(exchange->socket, &server->handler);
     evhttp_request_set_on_complete_cb(request, on_reply_sent, exchange);
     http_set_header(exchange, "Access-Control-Allow-Origin", "*");
+    if (is_surplus(exchange))
+        http_set_header(exchange, "Connection", "close");
 
     if (evhttp_request_get_command(request) == EVHTTP_REQ_OPTIONS)
         answer_preflight(exchange);
     else
         server->handler.request(server->handler.context, exchange);
+}
+
+static bool is_full(const HttpServer *server)
+{
+    int next = fcntl(server->listener, F_DUPFD_CLOEXEC, 0);
+    if (next >= 0)
+        close(next);
+    return next < 0 || next > server->descriptor_limit;
+}
+
+/* evhttp applies its time limit right after this. A silent client must not keep the room for refusing others. */
+static struct bufferevent *on_accepted(struct event_base *loop, void *context)
+{
+    HttpServer *server = context;
+    evhttp_set_timeout_tv(server->http, is_full(server) ? &surplus_timeout : &idle_timeout);
+    struct bufferevent *socket = bufferevent_socket_new(loop, -1, BEV_OPT_CLOSE_ON_FREE);
+    CHECK(socket);
+    error_pages_replace(socket, &server->handler);
+    return socket;
+}
+
+/* A quarter of the open files is left for refusing clients, and for the links to the schedulers. */
+static int choose_descriptor_limit(void)
+{
+    struct rlimit files;
+    CHECK(getrlimit(RLIMIT_NOFILE, &files) == 0);
+    return (int)MIN(files.rlim_cur / 4 * 3, (rlim_t)CONNECTIONS_MAX);
 }
 
 static void resume_accepting(evutil_socket_t descriptor, short events, void *listener)
@@ -141,7 +192,11 @@ static void on_accept_failed(struct evconnlistener *listener, void *http)
 HttpServer *http_server_create(struct event_base *loop, int listener, HttpHandler handler, Error *error)
 {
     HttpServer *server = NEW(HttpServer);
-    *server = (HttpServer){.http = evhttp_new(loop), .outgoing = evbuffer_new(), .handler = handler};
+    *server = (HttpServer){.http = evhttp_new(loop),
+                           .outgoing = evbuffer_new(),
+                           .handler = handler,
+                           .listener = listener,
+                           .descriptor_limit = choose_descriptor_limit()};
     CHECK(server->http && server->outgoing);
     evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST | EVHTTP_REQ_PUT |
                                                  EVHTTP_REQ_DELETE | EVHTTP_REQ_PATCH | EVHTTP_REQ_OPTIONS);
@@ -149,7 +204,7 @@ HttpServer *http_server_create(struct event_base *loop, int listener, HttpHandle
     evhttp_set_max_body_size(server->http, BODY_BYTES_MAX);
     /* Otherwise a client that is still sending an oversized body sees a reset, not the 413. */
     evhttp_set_flags(server->http, EVHTTP_SERVER_LINGERING_CLOSE);
-    evhttp_set_timeout_tv(server->http, &idle_timeout);
+    evhttp_set_bevcb(server->http, on_accepted, server);
     evhttp_set_gencb(server->http, on_request, server);
 
     struct evhttp_bound_socket *bound = NULL;

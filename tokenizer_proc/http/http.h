@@ -25,6 +25,8 @@ typedef struct {
     void (*request)(void *context, HttpExchange *exchange); /* preflight requests never get here */
     void (*idle)(void *context);                            /* the last open exchange has ended */
     void *context;
+    /* The JSON that answers a request which could not be read. `status` is 400 or 413. */
+    void (*write_refusal)(TextBuffer *body, int status, const Error *error);
 } HttpHandler;
 
 /* Takes over `listener`, a socket that already listens. */
@@ -34,6 +36,9 @@ void http_server_destroy(HttpServer *server);
 
 /* An exchange is open until the last byte of its reply has been handed to the kernel. */
 size_t http_server_open_exchanges(const HttpServer *server);
+
+/* Fails if the exchange's connection is beyond the limit. Such a connection closes after its one reply. */
+bool http_check_connection(const HttpExchange *exchange, Error *error);
 
 HttpMethod http_method(const HttpExchange *exchange);
 /* The path and the query have their percent-encoding undone. A missing header or parameter is NULL. */

@@ -1,0 +1,37 @@
+#include "tokenizer_proc/api/missing_routes.h"
+
+#include "common/memory.h"
+
+enum {
+    PATHS_MAX = 10,
+};
+
+static const struct {
+    const char *feature;
+    const char *paths[PATHS_MAX];
+} missing[] = {
+    {"embedding, reranking or classifying models (--is-embedding)",
+     {"/encode", "/classify", "/v1/embeddings", "/v1/rerank", "/v1/classify"}},
+    {"audio", {"/v1/audio/transcriptions"}},
+    {"pausing generation", {"/pause_generation", "/continue_generation", "/slow_down"}},
+    {"updating or reading the weights of a running server",
+     {"/update_weights_from_disk", "/update_weights_from_distributed", "/update_weights_from_tensor",
+      "/update_weights_from_ipc", "/update_weight_version", "/init_weights_update_group",
+      "/destroy_weights_update_group", "/get_weights_by_name", "/weights_checker"}},
+    {"releasing the device's memory while it runs", {"/release_memory_occupation", "/resume_memory_occupation"}},
+    {"LoRA adapters", {"/load_lora_adapter", "/unload_lora_adapter"}},
+    {"sessions", {"/open_session", "/close_session"}},
+    {"changing its settings while it runs", {"/configure_logging", "/set_internal_state", "/freeze_gc"}},
+    {"the APIs of Ollama, SageMaker and Vertex AI",
+     {"/api/chat", "/api/generate", "/api/tags", "/api/show", "/invocations", "/vertex_generate"}},
+};
+
+void missing_route_explain(Text path, Error *error)
+{
+    error_write(error, ERROR_NOT_FOUND, "Sluice has no route %.*s.", TEXT_ARGUMENTS(path));
+    for (size_t i = 0; i < COUNT_OF(missing); i++)
+        for (size_t j = 0; j < PATHS_MAX && missing[i].paths[j]; j++)
+            if (text_is(path, missing[i].paths[j]))
+                error_write(error, ERROR_UNSUPPORTED, "%s is not served: Sluice does not support %s.",
+                            missing[i].paths[j], missing[i].feature);
+}
