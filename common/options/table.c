@@ -156,7 +156,7 @@ static const Flag log_flags[] = {
      .help = "The least severe lines to log."},
     {SWITCH(log_requests, "log-requests"), .help = "Log each request."},
     {INTEGER(log_requests_level, "log-requests-level", 0, 3), .initial = "2",
-     .help = "How much of a request is logged, from none of its text (0) to all of it (3)."},
+     .help = "What is logged: sizes (0), parameters (1), the first 128 tokens (2) or the first 2,048 (3)."},
     {COUNT(decode_log_interval, "decode-log-interval"), .initial = "40", .help = "Steps between throughput lines."},
     {SWITCH(enable_metrics, "enable-metrics"), .help = "Serve Prometheus metrics at /metrics."},
     {0},

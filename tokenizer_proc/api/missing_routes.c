@@ -1,6 +1,7 @@
 #include "tokenizer_proc/api/missing_routes.h"
 
 #include "common/memory.h"
+#include "tokenizer_proc/api/failure.h"
 
 enum {
     PATHS_MAX = 10,
@@ -26,12 +27,14 @@ static const struct {
      {"/api/chat", "/api/generate", "/api/tags", "/api/show", "/invocations", "/vertex_generate"}},
 };
 
-void missing_route_explain(Text path, Error *error)
+void missing_route_refuse(HttpExchange *exchange, Text path)
 {
-    error_write(error, ERROR_NOT_FOUND, "Sluice has no route %.*s.", TEXT_ARGUMENTS(path));
+    Error error;
+    error_write(&error, ERROR_NOT_FOUND, "Sluice has no route %.*s.", TEXT_ARGUMENTS(path));
     for (size_t i = 0; i < COUNT_OF(missing); i++)
         for (size_t j = 0; j < PATHS_MAX && missing[i].paths[j]; j++)
             if (text_is(path, missing[i].paths[j]))
-                error_write(error, ERROR_UNSUPPORTED, "%s is not served: Sluice does not support %s.",
+                error_write(&error, ERROR_UNSUPPORTED, "%s is not served: Sluice does not support %s.",
                             missing[i].paths[j], missing[i].feature);
+    failure_reply(exchange, DIALECT_NATIVE, &error);
 }

@@ -105,12 +105,8 @@ static void refuse_method(const Route *route, HttpExchange *exchange)
     text_buffer_release(&allowed);
 }
 
-static bool can_serve(const Service *service, const Route *route, Text path, const HttpExchange *exchange, Error *error)
+static bool can_serve(const Service *service, const Route *route, const HttpExchange *exchange, Error *error)
 {
-    if (!route) {
-        missing_route_explain(path, error);
-        return false;
-    }
     if (service->state == SERVICE_STARTING)
         return error_set(error, ERROR_UNAVAILABLE, "The server is starting.");
     if (service->state == SERVICE_DRAINING && !(route->traits & OUTLASTS_DRAIN))
@@ -133,7 +129,9 @@ void service_handle(Service *service, HttpExchange *exchange)
     Error error;
     if (!is_authorized(service->options, route ? route->traits : 0, exchange))
         failure_reply_unauthorized(exchange, dialect);
-    else if (!can_serve(service, route, path, exchange, &error))
+    else if (!route)
+        missing_route_refuse(exchange, path);
+    else if (!can_serve(service, route, exchange, &error))
         failure_reply(exchange, dialect, &error);
     else if (!(route->methods & http_method(exchange)))
         refuse_method(route, exchange);
