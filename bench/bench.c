@@ -14,6 +14,7 @@ static const struct {
     {"offline", bench_offline_main, "start a server and time one batch of prompts"},
     {"serve", bench_serve_main, "load a running server, and report throughput and latency"},
     {"kernels", bench_kernels_main, "time each kernel beside the device's limit"},
+    {"tune-moe", bench_tune_moe_main, "find the fastest tiles for a model's experts on this GPU"},
     {"scheduler", bench_scheduler_main, "time the scheduler's own work for a step"},
     {"tokenizer", bench_tokenizer_main, "time loading a tokenizer, encoding and decoding"},
 };

@@ -8,4 +8,5 @@ int bench_offline_main(int count, char **arguments);
 int bench_serve_main(int count, char **arguments);
 int bench_kernels_main(int count, char **arguments);
 int bench_scheduler_main(int count, char **arguments);
+int bench_tune_moe_main(int count, char **arguments);
 int bench_tokenizer_main(int count, char **arguments);

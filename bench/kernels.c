@@ -6,12 +6,13 @@
 #include "common/log.h"
 
 static const char USAGE[] = "Usage: sluice bench kernels [FLAGS]\n\n"
-                            "Times the ops of a layer on random data, in the shapes of Qwen3-0.6B, Llama-3.2-1B and\n"
-                            "Llama-3.1-8B, and prints each rate beside the device's limit.";
+                            "Times the ops of a layer on random data, in the shapes of well-known models, and prints\n"
+                            "each rate beside the device's limit.";
 
 static bool run_cases(const KernelSettings *settings, Error *error)
 {
-    if (!bench_attention_kernels(settings, error) || !bench_linear_kernels(settings, error))
+    if (!bench_attention_kernels(settings, error) || !bench_linear_kernels(settings, error) ||
+        !bench_expert_kernels(settings, error))
         return false;
     return *settings->cases_run > 0 ||
            error_set(error, ERROR_BAD_REQUEST, "--only \"%s\" is not part of any case's name.", settings->only);

@@ -70,6 +70,16 @@ bool kernel_rig_close(KernelRig *rig, Error *error)
     return is_sound;
 }
 
+bool kernel_rig_is_sound(const KernelRig *rig)
+{
+    return rig->is_sound;
+}
+
+const char *kernel_rig_device_name(const KernelRig *rig)
+{
+    return rig->backend ? rig->backend->info.name : "";
+}
+
 DType kernel_rig_activation_dtype(const KernelRig *rig)
 {
     return rig->backend ? rig->backend->info.activation_dtype : DTYPE_F32;
@@ -134,13 +144,17 @@ const Tensor *kernel_rig_tensor(KernelRig *rig, DType dtype, int32_t rows, int32
     return tensor;
 }
 
-static bool prepare(KernelRig *rig, OpList setup, OpList timed, const BatchLimits *limits)
+void kernel_rig_prepare(KernelRig *rig, OpList ops, const BatchLimits *limits)
+{
+    rig->is_sound = rig->is_sound && rig->backend->prepare(rig->backend, ops, (OpList){0}, limits, &rig->failure);
+}
+
+static void prepare(KernelRig *rig, OpList setup, OpList timed, const BatchLimits *limits)
 {
     Op *ops = ARENA_ARRAY(&rig->arena, Op, setup.count + timed.count);
     for (size_t i = 0; i < setup.count + timed.count; i++)
         ops[i] = i < setup.count ? setup.items[i] : timed.items[i - setup.count];
-    return rig->backend->prepare(rig->backend, (OpList){ops, setup.count + timed.count}, (OpList){0}, limits,
-                                 &rig->failure);
+    kernel_rig_prepare(rig, (OpList){ops, setup.count + timed.count}, limits);
 }
 
 /* The seconds that one pass over `ops` takes, out of `passes` in a row. */
@@ -161,7 +175,7 @@ static int compare_seconds(const void *first, const void *second)
     return (a > b) - (a < b);
 }
 
-static double median_seconds(KernelRig *rig, OpList ops, const Launch *launch)
+double kernel_rig_time(KernelRig *rig, OpList ops, const Launch *launch)
 {
     Graph *graph = NULL;
     if (rig->is_sound && rig->backend->capture) {
@@ -211,9 +225,9 @@ static void print_line(const KernelRig *rig, KernelWork work, double seconds)
 void kernel_rig_measure(KernelRig *rig, OpList setup, OpList timed, int32_t repeats, const Launch *launch,
                         KernelWork work)
 {
-    rig->is_sound = rig->is_sound && prepare(rig, setup, timed, &launch->batch->limits) &&
-                    rig->backend->run(rig->backend, setup, launch, &rig->failure);
-    double seconds = median_seconds(rig, timed, launch) / repeats;
+    prepare(rig, setup, timed, &launch->batch->limits);
+    rig->is_sound = rig->is_sound && rig->backend->run(rig->backend, setup, launch, &rig->failure);
+    double seconds = kernel_rig_time(rig, timed, launch) / repeats;
     if (rig->is_sound)
         print_line(rig, work, seconds);
 }

@@ -29,6 +29,8 @@ KernelRig *kernel_rig_open(const KernelSettings *settings, const char *name);
 /* Frees everything that the rig handed out, and reports its first failure. */
 bool kernel_rig_close(KernelRig *rig, Error *error);
 
+bool kernel_rig_is_sound(const KernelRig *rig);
+const char *kernel_rig_device_name(const KernelRig *rig);
 DType kernel_rig_activation_dtype(const KernelRig *rig);
 
 /* How many repeats, each with `bytes` of its own data, defeat the caches and hide the cost of starting a graph. */
@@ -43,6 +45,11 @@ void *kernel_rig_memory(KernelRig *rig, const void *content, size_t bytes);
 void kernel_rig_measure(KernelRig *rig, OpList setup, OpList timed, int32_t repeats, const Launch *launch,
                         KernelWork work);
 
+/* To time many lists on one rig: prepare once, with the largest ops. A time is the median of several samples. */
+void kernel_rig_prepare(KernelRig *rig, OpList ops, const BatchLimits *limits);
+double kernel_rig_time(KernelRig *rig, OpList ops, const Launch *launch);
+
 /* The families of cases, one to a file. */
 bool bench_attention_kernels(const KernelSettings *settings, Error *error);
+bool bench_expert_kernels(const KernelSettings *settings, Error *error);
 bool bench_linear_kernels(const KernelSettings *settings, Error *error);

@@ -132,3 +132,16 @@ bool expert_config_read(ExpertConfig *config, const Json *model, int32_t layer_c
                                                  read_deepseek_routing(config, model, error)) &&
            check_routing(&config->routing, error);
 }
+
+bool expert_config_check_parts(const ExpertConfig *config, int32_t parts, int32_t rank_count, Error *error)
+{
+    if (parts <= 1)
+        return true;
+    if (config->style == EXPERTS_NONE)
+        return error_set(error, ERROR_BAD_REQUEST, "--ep %d spreads experts over ranks, and this model has none.",
+                         parts);
+    if (rank_count % parts != 0 || config->routing.experts % parts != 0)
+        return error_set(error, ERROR_BAD_REQUEST, "--ep %d must divide both --tp (%d) and the model's %d experts.",
+                         parts, rank_count, config->routing.experts);
+    return true;
+}

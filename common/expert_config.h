@@ -49,3 +49,5 @@ typedef struct {
 
 /* `config->style` is set already. `mlp_width` is intermediate_size. */
 bool expert_config_read(ExpertConfig *config, const Json *model, int32_t layer_count, int32_t mlp_width, Error *error);
+/* Whether --ep `parts` suits the model and --tp `rank_count`. */
+bool expert_config_check_parts(const ExpertConfig *config, int32_t parts, int32_t rank_count, Error *error);

@@ -3,9 +3,37 @@
 
 #include <stdint.h>
 
-/* A tile is some tokens of one expert times some of its weight rows. */
+#include "common/error.h"
+
+enum {
+    EXPERT_STAGES_MIN = 2,
+    EXPERT_STAGES_MAX = 12,
+    TUNED_ROW_COUNTS_MAX = 64,
+};
+
+/* A stage is one step of a tile in shared memory. More of them keep more copies in flight, and fewer blocks on an SM.
+ * A count that does not fit is lowered. */
 typedef struct {
-    int32_t tokens;      /* 8, 16, 32, 64 or 128 */
-    int32_t weight_rows; /* 128, or 256 with 64 tokens or more */
-    int32_t stages;      /* of copies in flight; 0 picks the kernel that needs no Hopper, which has 64 x 128 only */
+    int32_t tokens; /* of one expert: 8, 16, 32, 64 or 128 */
+    int32_t gate_up_stages;
+    int32_t down_stages;
 } ExpertTiles;
+
+/* The kernel that needs no Hopper, and has nothing to tune. */
+static const ExpertTiles PLAIN_EXPERT_TILES = {64, 0, 0};
+
+typedef struct {
+    int32_t rows;
+    ExpertTiles tiles;
+} TunedTiles;
+
+typedef struct {
+    TunedTiles items[TUNED_ROW_COUNTS_MAX];
+    int32_t count;
+} ExpertTuning;
+
+/* The tuning is not empty. Between two equally near row counts, the larger wins. */
+ExpertTiles expert_tuning_nearest(const ExpertTuning *tuning, int32_t rows);
+/* For an untuned shape, by the mean number of tokens that an expert gets. */
+ExpertTiles expert_tiles_default(double expert_tokens);
+bool expert_tiles_check(ExpertTiles tiles, Error *error);

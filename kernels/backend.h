@@ -25,6 +25,7 @@ typedef struct {
     const char *kind; /* "cuda" or "cpu" */
     char name[128];
     DType activation_dtype;
+    bool tunes_experts;            /* it heeds ExpertsOp.tuning */
     int32_t page_tokens;           /* the only page size that it takes, or 0 for any */
     const char *attention_backend; /* set by `prepare` */
     size_t workspace_bytes;        /* taken by `prepare` */

@@ -85,7 +85,7 @@ typedef struct {
     const Tensor *addend;
     const Tensor *out; /* takes y; with NULL, y is the addend of `update` */
     ResidualUpdate update;
-    ExpertTiles tiles; /* for tuning and tests; all zero leaves them to the backend */
+    const ExpertTuning *tuning; /* NULL or empty for the default tiles */
 } ExpertsOp;
 
 typedef struct {

@@ -129,6 +129,7 @@ bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Op
     const BatchLimits *limits = &rank->buffers.batch.limits;
     backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
     return rank_record(rank, error) && open_checkpoint(rank, error) &&
+           model_tune_experts(&rank->model, &backend->info, topology->rank == 0, error) &&
            backend->prepare(backend, program_forward(rank->model.program), program_head(rank->model.program), limits,
                             error) &&
            start_loading(rank, error) && take_working_memory(rank, error) &&

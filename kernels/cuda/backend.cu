@@ -234,6 +234,7 @@ static bool open_device(CudaBackend &cuda, Error *error)
     cuda.info.kind = "cuda";
     snprintf(cuda.info.name, sizeof cuda.info.name, "%.*s", int(sizeof cuda.info.name - 1), device.name);
     cuda.info.activation_dtype = cuda.config.dtype;
+    cuda.info.tunes_experts = experts_can_be_tuned(context, cuda.config.dtype);
     cuda.info.page_tokens = CUDA_PAGE_TOKENS;
     return true;
 }

@@ -51,7 +51,9 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
         raise_to(needs.scratch_bytes, linear_scratch_bytes(executor.context, op.linear));
         return linear_supports(executor.context, op.linear, error);
     case OP_EXPERTS:
-        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend cannot run a mixture of experts.");
+        raise_to(needs.scratch_bytes, experts_scratch_bytes(op.experts));
+        return (executor.experts || (executor.experts = experts_create(executor.context, error))) &&
+               experts_supports(op.experts, error);
     case OP_SAMPLE:
         raise_to(needs.sample_bytes, sample_workspace_bytes(executor.context, op.sample));
         return op.sample.vocabulary_size <= VOCABULARY_SIZE_MAX ||
@@ -113,6 +115,8 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_add_norm(context, op.add_norm, rows, error);
     case OP_LINEAR:
         return run_linear(executor.linear, context, op.linear, rows, error);
+    case OP_EXPERTS:
+        return run_experts(executor.experts, executor.linear, context, op.experts, rows, executor.scratch, error);
     case OP_ATTENTION:
         return executor.attention->run(context, op.attention, step, attention_workspace, error);
     case OP_SELECT_ROWS:
@@ -130,7 +134,6 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_gather_rows(executor.collectives, context, op.exchange, step.shards, error);
     case OP_SCATTER_ROWS:
         return run_scatter_rows(executor.collectives, context, op.exchange, step.shards, error);
-    case OP_EXPERTS:
     case OP_LATENT_ATTENTION:
     case OP_KIND_COUNT:
         break;
@@ -157,6 +160,8 @@ void executor_release(Executor &executor)
     if (executor.collectives)
         collectives_leave(executor.collectives);
     overlap_release(executor.overlap);
+    if (executor.experts)
+        experts_destroy(executor.experts);
     if (executor.linear)
         linear_destroy(executor.linear);
     cudaFree(executor.workspace);

@@ -3,12 +3,14 @@
 
 #include "kernels/cuda/attention/attention.cuh"
 #include "kernels/cuda/collectives.cuh"
+#include "kernels/cuda/experts/experts.cuh"
 #include "kernels/cuda/linear/linear.cuh"
 #include "kernels/cuda/overlap.cuh"
 
 struct Executor {
     Context context;
     Linear *linear;
+    Experts *experts; /* NULL for a dense model */
     const AttentionBackend *attention;
     Collectives *collectives; /* NULL for a lone rank */
     Overlap overlap;

@@ -71,6 +71,18 @@ __device__ inline float warp_max(float value)
     return value;
 }
 
+/* For all threads of a block, once in a kernel. */
+__device__ inline float block_sum(float value)
+{
+    __shared__ float sums[WARP];
+    int lane = threadIdx.x % WARP;
+    value = warp_sum(value);
+    if (lane == 0)
+        sums[threadIdx.x / WARP] = value;
+    __syncthreads();
+    return warp_sum(lane < blockDim.x / WARP ? sums[lane] : 0);
+}
+
 __device__ inline uint32_t shared_address(const void *pointer)
 {
     return (uint32_t)__cvta_generic_to_shared(pointer);

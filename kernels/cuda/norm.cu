@@ -18,17 +18,6 @@ struct NormArguments {
     float epsilon;
 };
 
-static __device__ float block_sum(float value)
-{
-    __shared__ float sums[WARP];
-    int lane = threadIdx.x % WARP;
-    value = warp_sum(value);
-    if (lane == 0)
-        sums[threadIdx.x / WARP] = value;
-    __syncthreads();
-    return warp_sum(lane < blockDim.x / WARP ? sums[lane] : 0);
-}
-
 template <typename T, int PIECES>
 static __global__ void __launch_bounds__(THREADS_MAX) norm_kernel(NormArguments<T> a)
 {

@@ -47,6 +47,14 @@ FAMILIES = {
     "mistral": {"model_type": "mistral", "head_dim": 128, "sliding_window": None, "rms_norm_eps": 0.01},
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 128, "rope_theta": 1e6},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 88},
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 12,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 72,
+        "norm_topk_prob": True,
+    },
 }
 
 
@@ -59,7 +67,7 @@ def randomize(model):
             parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.25, generator=generator)
         else:
             gain = 2.0 if "q_proj" in name else 1.0
-            parameter.normal_(0.0, gain / parameter.shape[1] ** 0.5, generator=generator)
+            parameter.normal_(0.0, gain / parameter.shape[-1] ** 0.5, generator=generator)
 
 
 def write_tokenizer(folder):

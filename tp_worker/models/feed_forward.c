@@ -61,6 +61,14 @@ static void declare_experts(Builder *b, const ModelConfig *config, const Names *
     }
 }
 
+static const ExpertTuning *shared_tuning(Model *model, const ExpertsOp *op)
+{
+    model->expert_shape = (ExpertShape){op->held_experts, op->down->columns, .dtype = op->down->dtype};
+    if (!model->expert_tuning)
+        model->expert_tuning = ARENA_NEW(&model->manifest.arena, ExpertTuning);
+    return model->expert_tuning;
+}
+
 static void mixture(Builder *b, const ModelConfig *config, int32_t layer, Stream *stream, Norm next_norm)
 {
     const ExpertConfig *experts = &config->experts;
@@ -69,6 +77,7 @@ static void mixture(Builder *b, const ModelConfig *config, int32_t layer, Stream
     bool is_shared_apart = experts->shared_count > 0 && config->expert_parts > 1;
     ExpertsOp op = {.routing = experts->routing, .shared_experts = is_shared_apart ? 0 : experts->shared_count};
     declare_experts(b, config, names, layer, &op);
+    op.tuning = shared_tuning(b->model, &op);
 
     op.in = stream->normed;
     if (is_shared_apart) {

@@ -1,6 +1,7 @@
 #include "tp_worker/models/model.h"
 
 #include "common/limits.h"
+#include "common/log.h"
 #include "dp_attention/overlap.h"
 #include "tp_worker/models/decoder.h"
 
@@ -11,24 +12,10 @@ static bool can_split(const ModelConfig *config, int32_t rank_count)
            (config->kv_heads % rank_count == 0 || rank_count % config->kv_heads == 0);
 }
 
-static bool check_expert_parts(const ModelConfig *config, int32_t rank_count, Error *error)
-{
-    int32_t parts = config->expert_parts, experts = config->experts.routing.experts;
-    if (parts <= 1)
-        return true;
-    if (experts == 0)
-        return error_set(error, ERROR_BAD_REQUEST, "--ep %d spreads experts over ranks, and %s has none.", parts,
-                         config->architecture);
-    if (rank_count % parts != 0 || experts % parts != 0)
-        return error_set(error, ERROR_BAD_REQUEST, "--ep %d must divide both --tp (%d) and the model's %d experts.",
-                         parts, rank_count, experts);
-    return true;
-}
-
 bool model_check_split(const ModelConfig *config, int32_t rank_count, int32_t shard_count, Error *error)
 {
     if (can_split(config, rank_count / shard_count))
-        return check_expert_parts(config, rank_count, error);
+        return expert_config_check_parts(&config->experts, config->expert_parts, rank_count, error);
     TextBuffer sizes = {0};
     for (int32_t count = 1; count <= RANKS_MAX / shard_count; count++)
         if (can_split(config, count))
@@ -60,6 +47,21 @@ void model_release(Model *model)
     manifest_release(&model->manifest);
     free(model->kv_pools.items);
     free((Op *)model->split_ops.items);
+}
+
+bool model_tune_experts(Model *model, const DeviceInfo *device, bool is_announced, Error *error)
+{
+    if (!model->expert_tuning || !device->tunes_experts)
+        return true;
+    ExpertShape shape = model->expert_shape;
+    shape.device = device->name;
+    if (!expert_tuning_load(model->expert_tuning, &shape, error))
+        return false;
+    if (is_announced && model->expert_tuning->count == 0)
+        log_info("No tiles are tuned for %d experts of width %d in %s on %s, so the defaults serve. "
+                 "`sluice bench tune-moe` tunes them.",
+                 shape.experts, shape.width, dtype_name(shape.dtype), shape.device);
+    return true;
 }
 
 size_t model_page_bytes(const Model *model)

@@ -2,8 +2,9 @@
  * no device, and gives nothing memory. */
 #pragma once
 
+#include "common/expert_tuning.h"
 #include "common/model_config.h"
-#include "kernels/batch.h"
+#include "kernels/backend.h"
 #include "kernels/program.h"
 #include "tp_worker/weights/manifest.h"
 
@@ -21,6 +22,8 @@ typedef struct {
     Manifest manifest;
     ARRAY(Tensor *) kv_pools;    /* a row is a page; they have no rows until the pool is sized */
     const Tensor *hidden_states; /* the final norm's output, for each row of a pass of the head */
+    ExpertShape expert_shape;    /* but for the device */
+    ExpertTuning *expert_tuning; /* of every layer's experts; NULL for a dense model */
 
     /* Under two-batch overlap: the forward pass of a split step, and where the head finds its second half. */
     OpList split_ops;
@@ -33,6 +36,9 @@ bool model_check_split(const ModelConfig *config, int32_t rank_count, int32_t sh
 /* The split must have been checked. */
 void model_record(Model *model, const ModelConfig *config, const ModelPlacement *placement);
 void model_release(Model *model);
+
+/* Loads the tuned tiles for the experts, where there are any. With `is_announced` it says so if there are none. */
+bool model_tune_experts(Model *model, const DeviceInfo *device, bool is_announced, Error *error);
 
 /* What one page takes in all the layers together. */
 size_t model_page_bytes(const Model *model);

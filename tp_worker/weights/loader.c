@@ -10,6 +10,7 @@ enum {
     PIECE_BYTES = 8 << 20,
     PIECES_PER_READER_MIN = 4, /* fewer would not repay pinning its buffer */
     NOISE_SHIFTS = 4093,       /* random pieces start at this many places in the noise, so that they differ */
+    SHORT_ROW_BYTES = 8 << 10, /* copying one whole costs about as much as a system call */
     STAGING_BYTES = PIECE_BYTES + 4 * 4096,
 };
 
@@ -64,9 +65,14 @@ static bool read_rows(const WeightSlice *slice, const StoredTensor *source, Span
     uint64_t offset = (uint64_t)(slice->rows.first + rows.first) * stored_stride + slice->columns.first * value_bytes;
     if (row_bytes == stored_stride && row_bytes == out_stride)
         return safetensors_read(source, offset, rows.count * row_bytes, out, error);
+    char run[16 * SHORT_ROW_BYTES];
+    int32_t run_rows = stored_stride <= SHORT_ROW_BYTES ? (int32_t)(sizeof run / stored_stride) : 1;
     for (int32_t row = 0; row < rows.count; row++, offset += stored_stride, out += out_stride) {
-        if (!safetensors_read(source, offset, row_bytes, out, error))
+        size_t bytes = (MIN(run_rows, rows.count - row) - 1) * stored_stride + row_bytes;
+        if (row % run_rows == 0 && !safetensors_read(source, offset, bytes, run_rows > 1 ? run : out, error))
             return false;
+        if (run_rows > 1)
+            memcpy(out, run + row % run_rows * stored_stride, row_bytes);
         memset(out + row_bytes, 0, out_stride - row_bytes);
     }
     return true;

@@ -63,6 +63,11 @@ void linear_note_finished_norm(Linear *linear, const Normed &normed)
         linear->norm_parts[normed.squares->data] = 0;
 }
 
+int linear_norm_parts(Linear *linear, const Normed &normed)
+{
+    return normed.squares ? linear->norm_parts[normed.squares->data] : 0;
+}
+
 static Kernel choose_kernel(const Context &context, const LinearOp &op, int rows)
 {
     if (!has_fused_kernels(context, op))
@@ -90,7 +95,7 @@ static Product describe(Linear &linear, const LinearOp &op, int rows)
     Product product = {};
     product.in = op.in.values->data;
     product.in_squares = data_of<float>(op.in.squares);
-    product.in_parts = op.in.squares ? linear.norm_parts[product.in_squares] : 0;
+    product.in_parts = linear_norm_parts(&linear, op.in);
     product.epsilon = op.in.epsilon;
     product.weight = op.weight->data;
     product.bias = data_of<void>(op.bias);
