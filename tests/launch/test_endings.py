@@ -95,6 +95,15 @@ def test_stalled_rank_is_named_and_ends_every_node(deployment, launcher):
     assert stream.was_told_of_failure(), stream.events
 
 
+def test_stalled_scheduler_is_named_and_ends_the_server(deployment):
+    stream = Stream(deployment.start("local", flags=("--watchdog-timeout", 3)).front)
+    deployment.find("scheduler-0").suspend()
+    deployment.front.wait_for_log("Scheduler 0 has work, and has said nothing for 23 s")
+    assert 0 not in deployment.wait_gone()
+    assert_ended(stream)
+    assert stream.was_told_of_failure(), stream.events
+
+
 DRAINS = {
     "SIGTERM": ("local", lambda servers: servers[0].process.terminate()),
     "SIGINT": ("local", lambda servers: os.killpg(servers[0].process.pid, signal.SIGINT)),

@@ -12,6 +12,7 @@
 enum {
     OUTBOX_BYTES_MAX = 4 << 20, /* a scheduler reads a whole message between two steps */
     STALL_SECONDS = 20,
+    WATCH_PERIOD_SECONDS = 5,
 };
 
 /* An id is a serial number times OPEN_SEQUENCES_MAX plus a row of Engine.sequences, so it finds its row directly and
@@ -54,6 +55,7 @@ struct Engine {
     Link *link;
     struct event *on_input;
     struct event *on_output;
+    struct event *on_watch;
     Error send_error;
     bool has_failed;
     Arena message_arena;
@@ -344,6 +346,31 @@ static void on_input(evutil_socket_t descriptor, short events, void *context)
     }
 }
 
+/* Returns a replica that has had work, and said nothing, for longer than `seconds`; or -1. */
+static int32_t find_silent(const Engine *engine, double seconds)
+{
+    for (int32_t i = 0; i < engine->replica_count; i++)
+        if (engine->backlogs[i].sequences > 0 && clock_seconds_since(engine->replicas[i].heard_ns) > seconds)
+            return i;
+    return -1;
+}
+
+/* A scheduler watches its ranks, and this watches the scheduler. The margin lets a live one name a stalled rank first.
+ */
+static void on_watch(evutil_socket_t descriptor, short events, void *context)
+{
+    Engine *engine = context;
+    on_input(descriptor, events, engine);
+    double seconds = engine->options->watchdog_timeout + STALL_SECONDS;
+    int32_t replica = find_silent(engine, seconds);
+    if (replica < 0)
+        return;
+    Error error;
+    error_write(&error, ERROR_UNAVAILABLE, "Scheduler %d has work, and has said nothing for %g s (--watchdog-timeout).",
+                replica / engine->shard_count, seconds);
+    fail(engine, &error);
+}
+
 Engine *engine_create(struct event_base *loop, const Options *options, const Topology *topology, EngineHandler handler,
                       Error *error)
 {
@@ -357,6 +384,7 @@ Engine *engine_create(struct event_base *loop, const Options *options, const Top
                        .link = link,
                        .on_input = event_new(loop, link_descriptor(link), EV_READ | EV_PERSIST, on_input, engine),
                        .on_output = event_new(loop, -1, 0, on_output, engine),
+                       .on_watch = event_new(loop, -1, EV_PERSIST, on_watch, engine),
                        .instance_count = topology->instance_count,
                        .instances = NEW_ARRAY(Instance, topology->instance_count),
                        .shard_count = shard_count,
@@ -364,6 +392,7 @@ Engine *engine_create(struct event_base *loop, const Options *options, const Top
                        .replicas = NEW_ARRAY(Replica, replica_count),
                        .backlogs = NEW_ARRAY(Backlog, replica_count)};
     CHECK(engine->on_input && engine->on_output && event_add(engine->on_input, NULL) == 0);
+    CHECK(engine->on_watch && event_add(engine->on_watch, &(struct timeval){.tv_sec = WATCH_PERIOD_SECONDS}) == 0);
     event_active(engine->on_input, EV_READ, 0); /* the descriptor signals nothing until a receive has found it empty */
     return engine;
 }
@@ -378,6 +407,7 @@ void engine_destroy(Engine *engine)
     }
     event_free(engine->on_input);
     event_free(engine->on_output);
+    event_free(engine->on_watch);
     link_close(engine->link);
     router_destroy(engine->router);
     for (int32_t i = 0; i < engine->instance_count; i++)
@@ -423,8 +453,5 @@ bool engine_is_busy(const Engine *engine)
 
 bool engine_is_stalled(const Engine *engine)
 {
-    for (int32_t i = 0; i < engine->replica_count; i++)
-        if (engine->backlogs[i].sequences > 0 && clock_seconds_since(engine->replicas[i].heard_ns) > STALL_SECONDS)
-            return true;
-    return false;
+    return find_silent(engine, STALL_SECONDS) >= 0;
 }
