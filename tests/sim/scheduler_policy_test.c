@@ -340,6 +340,45 @@ static void a_slow_grammar_holds_up_nobody_else(void **state)
     simulation_destroy(simulation);
 }
 
+static Setup setup_with_shards(void)
+{
+    Setup setup = setup_plain();
+    setup.rank_count = setup.options.dp_size = 4;
+    setup.options.enable_dp_attention = true;
+    return setup;
+}
+
+static void shards_idle_prefill_and_decode_in_one_step(void **state)
+{
+    (void)state;
+    Setup setup = setup_with_shards();
+    Simulation *simulation = simulation_create(&setup);
+    const Observations *seen = simulation_observations(simulation);
+    SUBMIT(simulation, .own_tokens = 10, .spec = {.max_new_tokens = 20, .shard = 1});
+    simulation_run_for(simulation, 5 * NS_PER_MS);
+    size_t next = seen->steps.count;
+    SUBMIT(simulation, .own_tokens = 300, .spec = {.max_new_tokens = 1, .shard = 3});
+    simulation_settle(simulation);
+
+    StepRecord step = seen->steps.items[next];
+    assert_true(step.idle_shards == 2 && step.decode_count == 1 && step.row_count == 301);
+    assert_int_equal(seen->steps.count, 20);
+    assert_int_equal(seen->shard_loads[1].tokens_generated, 20);
+    assert_int_equal(seen->shard_loads[3].tokens_generated, 1);
+    simulation_destroy(simulation);
+}
+
+static void each_shard_has_a_prefix_cache_of_its_own(void **state)
+{
+    (void)state;
+    Setup setup = setup_with_shards();
+    Simulation *simulation = simulation_create(&setup);
+    assert_int_equal(HIT_OF(simulation, .shared_tokens = 40, .spec.shard = 2), 0);
+    assert_int_equal(HIT_OF(simulation, .shared_tokens = 40, .spec.shard = 0), 0);
+    assert_int_equal(HIT_OF(simulation, .shared_tokens = 40, .spec.shard = 2), 32);
+    simulation_destroy(simulation);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -360,6 +399,8 @@ int main(void)
         cmocka_unit_test(a_higher_priority_does_not_wait_for_a_long_prompt),
         cmocka_unit_test(a_full_queue_turns_away_only_what_cannot_start_or_wait),
         cmocka_unit_test(a_slow_grammar_holds_up_nobody_else),
+        cmocka_unit_test(shards_idle_prefill_and_decode_in_one_step),
+        cmocka_unit_test(each_shard_has_a_prefix_cache_of_its_own),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
