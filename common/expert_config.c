@@ -11,7 +11,7 @@ static const struct {
     int32_t shared_count;
     int32_t dense_layers;
 } DEFAULTS[] = {
-    [EXPERTS_MIXTRAL] = {{8, 2, 1, 1, .renormalizes = true, .scale = 1}},
+    [EXPERTS_MIXTRAL] = {.routing = {8, 2, 1, 1, .renormalizes = true, .scale = 1}},
     [EXPERTS_QWEN3] = {{128, 8, 1, 1, .scale = 1}, .width = 768},
     [EXPERTS_DEEPSEEK_V2] = {{64, 0, 1, 1, .scale = 1}, .width = 1407, .shared_count = 2},
     [EXPERTS_DEEPSEEK_V3] = {{256, 8, 8, 4, .renormalizes = true, .scale = 2.5f},

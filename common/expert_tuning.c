@@ -10,7 +10,7 @@ static const struct {
     const char *name;
     const char *text;
 } BUILT_IN[] = {
-#include "expert_tuning.inc"
+#include "common/expert_tuning.inc"
     {NULL, NULL},
 };
 

@@ -44,6 +44,7 @@ static float rank_group(const Routing *routing, const float *ranks, int32_t coun
 static void close_worse_groups(const Routing *routing, const float *ranks, bool *is_closed)
 {
     int32_t group_experts = routing->experts / routing->groups;
+    CHECK(group_experts > 0);
     float group_ranks[EXPERT_GROUPS_MAX] = {0};
     bool is_kept[EXPERT_GROUPS_MAX] = {false};
     for (int32_t group = 0; group < routing->groups; group++)

@@ -68,6 +68,9 @@ def randomize(model):
         else:
             gain = 2.0 if "q_proj" in name else 1.0
             parameter.normal_(0.0, gain / parameter.shape[-1] ** 0.5, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0.0, 0.1, generator=generator)
 
 
 def write_tokenizer(folder):

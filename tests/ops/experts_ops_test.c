@@ -48,7 +48,7 @@ static const Case cases[] = {
     {"the most terms", DTYPE_F32, BY_TWO(512, 30, 32, 9), 8, 8, 0, 512, 2, BIAS | NORMED_OUT, 33},
     {"every expert", DTYPE_F32, SOFTMAX(3, 3, false), 136, 72, 0, 3, 0, ADDEND | QUICK, 129},
     {"a long step", DTYPE_BF16, SOFTMAX(4, 1, false), 16, 16, 0, 4, 1, NORMED_OUT, 2100},
-    {"wide", DTYPE_BF16, SOFTMAX(16, 2, true), 2048, 256, 0, 16, 0, NORMED_OUT | GPU_ONLY, 257},
+    {"wide", DTYPE_BF16, SOFTMAX(16, 2, true), 2048, 256, 0, 16, 1, NORMED_OUT | GPU_ONLY, 257},
     {"many items", DTYPE_BF16, SOFTMAX(128, 4, true), 520, 136, 0, 128, 0, PARTIAL | GPU_ONLY, 600},
 };
 // clang-format on

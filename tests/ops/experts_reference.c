@@ -29,6 +29,7 @@ static double gap_after(const double *ranks, int32_t count, int32_t places)
 double reference_route(double *weights, const Routing *routing, const float *logits, const float *correction_bias)
 {
     int32_t count = routing->experts, group_experts = count / routing->groups;
+    CHECK(group_experts > 0);
     double ranks[EXPERTS_MAX] = {0}, group_ranks[EXPERT_GROUPS_MAX] = {0}, total = 0, chosen_total = 0;
     for (int32_t i = 0; i < count; i++)
         total += exp((double)logits[i]);

@@ -67,6 +67,7 @@ static bool read_rows(const WeightSlice *slice, const StoredTensor *source, Span
         return safetensors_read(source, offset, rows.count * row_bytes, out, error);
     char run[16 * SHORT_ROW_BYTES];
     int32_t run_rows = stored_stride <= SHORT_ROW_BYTES ? (int32_t)(sizeof run / stored_stride) : 1;
+    CHECK(run_rows > 0);
     for (int32_t row = 0; row < rows.count; row++, offset += stored_stride, out += out_stride) {
         size_t bytes = (MIN(run_rows, rows.count - row) - 1) * stored_stride + row_bytes;
         if (row % run_rows == 0 && !safetensors_read(source, offset, bytes, run_rows > 1 ? run : out, error))

@@ -150,6 +150,38 @@ static void what_cannot_be_served_is_named(void **state)
     assert_refused(*state, "Mamba", "", (Options){0}, "MambaForCausalLM");
 }
 
+static void experts_take_their_family_s_defaults(void **state)
+{
+    ModelConfig mixtral = loaded(*state, "Mixtral", "'intermediate_size': 48");
+    assert_true(mixtral.experts.routing.renormalizes && mixtral.experts.is_in_layer[0]);
+    assert_int_equal(mixtral.experts.width, 48);
+    assert_int_equal(mixtral.context_tokens, 131072);
+    assert_true(mixtral.rope.theta == 1e6 && mixtral.norm_epsilon == 1e-5f);
+
+    ExpertConfig v3 = loaded(*state, "DeepseekV3", "'num_hidden_layers': 5").experts;
+    assert_true(v3.routing.uses_sigmoid && v3.routing.ranks_groups_by_two && v3.has_correction_bias);
+    assert_true(!v3.is_in_layer[2] && v3.is_in_layer[3]);
+    assert_int_equal(v3.routing.kept_groups, 4);
+    assert_int_equal(loaded(*state, "DeepseekV3", "'n_shared_experts': null").experts.shared_count, 0);
+}
+
+static void a_routing_that_cannot_be_is_named(void **state)
+{
+    static const char *const CASES[][3] = {
+        {"Mixtral", "'num_experts_per_tok': 9", "num_experts_per_tok (9)"},
+        {"Qwen3Moe", "'num_experts': 513", "num_experts"},
+        {"Qwen3Moe", "'mlp_only_layers': 1", "mlp_only_layers"},
+        {"DeepseekV2", "", "num_experts_per_tok"},
+        {"DeepseekV3", "'scoring_func': 'tanh'", "tanh"},
+        {"DeepseekV3", "'topk_method': 'random'", "random"},
+        {"DeepseekV3", "'n_group': 7", "n_group (7)"},
+        {"DeepseekV3", "'topk_group': 9", "topk_group (9)"},
+        {"DeepseekV3", "'n_routed_experts': 16, 'topk_group': 2", "the 4 experts"},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++)
+        assert_refused(*state, CASES[i][0], CASES[i][1], (Options){0}, CASES[i][2]);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -160,6 +192,8 @@ int main(void)
         SCRATCH_TEST(end_tokens_and_sampling_come_from_both_files),
         SCRATCH_TEST(flags_win_over_the_file),
         SCRATCH_TEST(what_cannot_be_served_is_named),
+        SCRATCH_TEST(experts_take_their_family_s_defaults),
+        SCRATCH_TEST(a_routing_that_cannot_be_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
