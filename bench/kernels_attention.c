@@ -1,5 +1,6 @@
-/* The attention cases of `sluice bench kernels`. A repeat is a whole OP_ATTENTION, so the norm, rotation and KV write
- * are in the time, though only attention's own bytes and operations are counted. */
+/* The attention cases of `sluice bench kernels`. A repeat is a whole op, so the norm, rotation and KV write are in the
+ * time, and so are latent attention's products with its weights, though only attention's own bytes and operations are
+ * counted. */
 #include <math.h>
 
 #include "bench/kernels_rig.h"
@@ -16,10 +17,14 @@ typedef struct {
     int32_t kv_heads;
     int32_t width;
     bool normed;
+    LatentSpec latent;
 } Heads;
 
 /* Qwen3-0.6B, Llama-3.2-1B and Llama-3.1-8B. */
-static const Heads MODELS[] = {{16, 8, 128, true}, {32, 8, 64, false}, {32, 8, 128, false}};
+static const Heads MODELS[] = {
+    {16, 8, 128, .normed = true}, {32, 8, 64, .normed = false}, {32, 8, 128, .normed = false}};
+/* DeepSeek-V2-Lite and DeepSeek-V3. */
+static const Heads LATENT_MODELS[] = {{16, 1, 64, .latent = {512, 128, 128}}, {128, 1, 64, .latent = {512, 128, 128}}};
 
 /* Sequences with `rows` new tokens each, and lengths spread evenly from `shortest` to `longest`. */
 typedef struct {
@@ -56,10 +61,27 @@ static const Workload WORKLOADS[] = {
     {.name = "plan 256 x 1024", .kinds = {{256, 1, 1024, 1024}}, .times_plan = true},
 };
 
+static const Workload LATENT_WORKLOADS[] = {
+    {.name = "decode 1 x 128", .kinds = {{1, 1, 128, 128}}},
+    {.name = "decode 1 x 640", .kinds = {{1, 1, 640, 640}}},
+    {.name = "decode 1 x 8192", .kinds = {{1, 1, 8192, 8192}}},
+    {.name = "decode 8 x 400", .kinds = {{8, 1, 400, 400}}},
+    {.name = "decode 32 x 400", .kinds = {{32, 1, 400, 400}}},
+    {.name = "decode 256 x 1024", .kinds = {{256, 1, 1024, 1024}}},
+    {.name = "decode 128 x 100-2048", .kinds = {{128, 1, 100, 2048}}},
+    {.name = "decode 128 x 4096", .kinds = {{128, 1, 4096, 4096}}},
+    {.name = "4 tokens each, 64 x 4096", .kinds = {{64, 4, 4096, 4096}}},
+    {.name = "prefill 1 x 8192", .kinds = {{1, 8192, 8192, 8192}}},
+    {.name = "prefill 8 x 1024", .kinds = {{8, 1024, 1024, 1024}}},
+    {.name = "prefill 2048 after 16384", .kinds = {{1, 2048, 18432, 18432}}},
+    {.name = "plan 1 x 640", .kinds = {{1, 1, 640, 640}}, .times_plan = true},
+};
+
 /* A workload laid out as one step. */
 typedef struct {
     BatchCounts counts;
     BatchLimits limits;
+    Shape shape;
     SequenceInput *sequences;
     int32_t *page_table;
     int32_t pages;
@@ -76,6 +98,10 @@ static void add_sequence(Step *step, int32_t rows, int32_t length, int32_t share
     int32_t *table = step->page_table + (size_t)slot * step->limits.pages_per_slot;
     for (int32_t i = 0; i * PAGE_TOKENS < length; i++)
         table[i] = i * PAGE_TOKENS < shared_tokens ? 1 + i : step->pages++;
+    if (rows > 1) {
+        step->shape.long_pages += DIVIDE_UP(length, PAGE_TOKENS);
+        step->shape.long_pairs += (int64_t)rows * length;
+    }
     step->kv_tokens += length - shared_tokens;
     step->visible_pairs += rows * (length - (rows - 1) / 2.0);
 }
@@ -98,6 +124,10 @@ static Step lay_out(const Workload *workload, Arena *arena)
         for (int32_t i = 0; i < kind->count; i++)
             add_sequence(&step, kind->rows, kind->shortest + (kind->longest - kind->shortest) * i / kind->count,
                          kind == kinds ? workload->shared_tokens : 0);
+    step.shape.rows = step.counts.rows;
+    step.shape.has_short = step.counts.short_sequences > 0;
+    step.shape.has_long = step.shape.long_pages > 0;
+    step.shape.has_prefix_groups = step.counts.prefix_groups > 0;
     return step;
 }
 
@@ -136,59 +166,104 @@ static Batch store_batch(KernelRig *rig, const Step *step, const StepInput *inpu
     };
 }
 
-/* All but the KV pool, which each repeat has to itself. */
-static AttentionOp describe_op(KernelRig *rig, const Heads *heads, DType dtype, int32_t rows)
+/* These two leave out what each repeat has to itself: the KV pool, and latent attention's weights. */
+static Op describe_grouped(KernelRig *rig, AttentionSpec spec, bool normed, const Tensor *angles)
 {
     DType activation = kernel_rig_activation_dtype(rig);
-    return (AttentionOp){
-        .spec = {heads->query_heads, heads->kv_heads, heads->width, 1 / sqrtf((float)heads->width), .kv_dtype = dtype},
-        .qkv = kernel_rig_tensor(rig, activation, rows, (heads->query_heads + 2 * heads->kv_heads) * heads->width, 2),
-        .query_norm = heads->normed ? kernel_rig_tensor(rig, dtype, 1, heads->width, 2) : NULL,
-        .key_norm = heads->normed ? kernel_rig_tensor(rig, dtype, 1, heads->width, 2) : NULL,
+    int32_t rows = angles->rows, width = spec.head_width;
+    AttentionOp op = {
+        .spec = spec,
+        .qkv = kernel_rig_tensor(rig, activation, rows, (spec.query_heads + 2 * spec.kv_heads) * width, 2),
+        .query_norm = normed ? kernel_rig_tensor(rig, spec.kv_dtype, 1, width, 2) : NULL,
+        .key_norm = normed ? kernel_rig_tensor(rig, spec.kv_dtype, 1, width, 2) : NULL,
         .norm_epsilon = 1e-6F,
-        .rope_angles = kernel_rig_tensor(rig, DTYPE_F32, rows, heads->width, 0),
-        .out = kernel_rig_tensor(rig, activation, rows, heads->query_heads * heads->width, 0),
+        .rope_angles = angles,
+        .out = kernel_rig_tensor(rig, activation, rows, spec.query_heads * width, 0),
     };
+    return (Op){OP_ATTENTION, "attention", .attention = op};
+}
+
+static Op describe_latent(KernelRig *rig, AttentionSpec spec, const Tensor *angles)
+{
+    DType activation = kernel_rig_activation_dtype(rig);
+    int32_t rows = angles->rows;
+    LatentAttentionOp op = {
+        .spec = spec,
+        .queries = kernel_rig_tensor(rig, activation, rows, spec.query_heads * latent_query_width(&spec), 2),
+        .latents = kernel_rig_tensor(rig, activation, rows, latent_entry_width(&spec), 2),
+        .latent_norm = kernel_rig_tensor(rig, spec.kv_dtype, 1, spec.latent.width, 2),
+        .norm_epsilon = 1e-6F,
+        .rope_angles = angles,
+        .out = kernel_rig_tensor(rig, activation, rows, spec.query_heads * spec.latent.value_width, 0),
+    };
+    return (Op){OP_LATENT_ATTENTION, "attention", .latent_attention = op};
+}
+
+static int32_t token_values(const AttentionSpec *spec)
+{
+    return spec->latent.width ? latent_entry_width(spec) : 2 * spec->kv_heads * spec->head_width;
+}
+
+static Op with_own_memory(KernelRig *rig, Op op, const AttentionSpec *spec, int32_t pages)
+{
+    const Tensor *kv = kernel_rig_tensor(rig, spec->kv_dtype, pages, PAGE_TOKENS * token_values(spec), 2);
+    if (op.kind == OP_ATTENTION) {
+        op.attention.kv = kv;
+        return op;
+    }
+    int32_t outputs = spec->query_heads * (spec->latent.key_width + spec->latent.value_width);
+    op.latent_attention.kv = kv;
+    op.latent_attention.expansion = kernel_rig_tensor(rig, spec->kv_dtype, outputs, spec->latent.width, 0.0625F);
+    return op;
+}
+
+/* As is usual for latent attention, decode is counted in its absorbed form and prefill in its expanded one. */
+static KernelWork count_work(const AttentionSpec *spec, const Step *step)
+{
+    int32_t pair_products = 2 * spec->head_width;
+    if (spec->latent.width)
+        pair_products = step->counts.rows >= PAGE_TOKENS * step->counts.sequences
+                            ? latent_query_width(spec) + spec->latent.value_width
+                            : latent_entry_width(spec) + spec->latent.width;
+    return (KernelWork){step->kv_tokens * token_values(spec) * (double)dtype_bytes(spec->kv_dtype),
+                        step->visible_pairs * 2 * spec->query_heads * pair_products};
 }
 
 static void measure(KernelRig *rig, const Heads *heads, const Workload *workload, DType dtype, Arena *arena)
 {
     Step step = lay_out(workload, arena);
     Batch batch = store_batch(rig, &step, store_input(rig, &step, workload, arena));
-    AttentionOp attention = describe_op(rig, heads, dtype, step.counts.rows);
+    float scale = 1 / sqrtf((float)(heads->width + heads->latent.key_width));
+    AttentionSpec spec = {heads->query_heads, heads->kv_heads, heads->width, scale, dtype, heads->latent};
+    const Tensor *angles = kernel_rig_tensor(rig, DTYPE_F32, step.counts.rows, heads->width, 0);
     const Tensor *frequencies = kernel_rig_tensor(rig, DTYPE_F32, 1, heads->width / 2, 1);
-    const Op plan = {OP_PLAN_ATTENTION, "plan", .plan_attention = attention.spec};
+    const Op attention =
+        spec.latent.width ? describe_latent(rig, spec, angles) : describe_grouped(rig, spec, heads->normed, angles);
+    const Op plan = {OP_PLAN_ATTENTION, "plan", .plan_attention = spec};
     const Op setup[] = {
         {.kind = OP_BEGIN_STEP, .label = "begin"},
         plan,
-        {OP_ROPE_ANGLES, "angles", .rope_angles = {frequencies, 1, attention.rope_angles}},
+        {OP_ROPE_ANGLES, "angles", .rope_angles = {frequencies, 1, angles}},
     };
 
-    int32_t token_values = 2 * heads->kv_heads * heads->width;
-    KernelWork work = {0};
-    if (!workload->times_plan)
-        work = (KernelWork){step.kv_tokens * token_values * (double)dtype_bytes(dtype),
-                            step.visible_pairs * 4 * heads->query_heads * heads->width};
-    int32_t repeats = kernel_rig_repeats(work.bytes + (double)tensor_bytes(attention.qkv));
+    KernelWork work = workload->times_plan ? (KernelWork){0} : count_work(&spec, &step);
+    const Tensor *queries = spec.latent.width ? attention.latent_attention.queries : attention.attention.qkv;
+    int32_t repeats = kernel_rig_repeats(work.bytes + (double)tensor_bytes(queries));
     Op *timed = ARENA_ARRAY(arena, Op, repeats);
-    for (int32_t i = 0; i < repeats; i++) {
-        if (!workload->times_plan)
-            attention.kv = kernel_rig_tensor(rig, dtype, step.pages, PAGE_TOKENS * token_values, 2);
-        timed[i] = workload->times_plan ? plan : (Op){OP_ATTENTION, "attention", .attention = attention};
-    }
-
-    const BatchCounts *counts = &step.counts;
-    Shape shape = {counts->rows, counts->short_sequences > 0, counts->sequences > counts->short_sequences,
-                   .has_prefix_groups = counts->prefix_groups > 0};
+    for (int32_t i = 0; i < repeats; i++)
+        timed[i] = workload->times_plan ? plan : with_own_memory(rig, attention, &spec, step.pages);
     kernel_rig_measure(rig, (OpList){setup, COUNT_OF(setup)}, (OpList){timed, repeats}, repeats,
-                       &(Launch){.batch = &batch, .shape = shape}, work);
+                       &(Launch){.batch = &batch, .shape = step.shape}, work);
 }
 
 static bool run_case(const KernelSettings *settings, const Heads *heads, const Workload *workload, Error *error)
 {
     Arena arena = {0};
-    KernelRig *rig = kernel_rig_open(settings, arena_format(&arena, "attention %d/%dx%d %s", heads->query_heads,
-                                                            heads->kv_heads, heads->width, workload->name));
+    const char *name = heads->latent.width
+                           ? arena_format(&arena, "latent %d heads %s", heads->query_heads, workload->name)
+                           : arena_format(&arena, "attention %d/%dx%d %s", heads->query_heads, heads->kv_heads,
+                                          heads->width, workload->name);
+    KernelRig *rig = kernel_rig_open(settings, name);
     if (rig)
         measure(rig, heads, workload, settings->backend.dtype, &arena);
     arena_release(&arena);
@@ -200,6 +275,10 @@ bool bench_attention_kernels(const KernelSettings *settings, Error *error)
     for (size_t model = 0; model < COUNT_OF(MODELS); model++)
         for (size_t workload = 0; workload < COUNT_OF(WORKLOADS); workload++)
             if (!run_case(settings, &MODELS[model], &WORKLOADS[workload], error))
+                return false;
+    for (size_t model = 0; model < COUNT_OF(LATENT_MODELS); model++)
+        for (size_t workload = 0; workload < COUNT_OF(LATENT_WORKLOADS); workload++)
+            if (!run_case(settings, &LATENT_MODELS[model], &LATENT_WORKLOADS[workload], error))
                 return false;
     return true;
 }

@@ -66,9 +66,11 @@ typedef struct {
     bool disable_overlap_schedule;
 
     /* Device */
-    const char *device;            /* auto, cuda, cpu */
-    const char *attention_backend; /* NULL picks the fastest that can serve the model */
-    int32_t cpu_threads;           /* for each rank */
+    const char *device;                    /* auto, cuda, cpu */
+    const char *attention_backend;         /* NULL picks the fastest that can serve the model */
+    const char *prefill_attention_backend; /* NULL takes attention_backend, like the next */
+    const char *decode_attention_backend;
+    int32_t cpu_threads; /* for each rank */
     int32_t cuda_graph_max_bs;
     bool disable_cuda_graph;
     bool enable_deterministic_inference;

@@ -13,11 +13,13 @@ typedef struct {
     int32_t device_index;
     int32_t device_shares;
     int32_t thread_count;
-    const char *attention_backend; /* NULL picks the fastest that supports the model */
-    bool deterministic;            /* a row's bits must not depend on the rest of the batch */
-    Peers *peers;                  /* borrowed; NULL for a lone rank */
-    int32_t shard_count;           /* consecutive ranks form a shard; 0 or 1 without DP attention */
-    bool splits_steps;             /* launches may have a second half */
+    const char *attention_backend;         /* NULL picks the fastest that supports the model */
+    const char *prefill_attention_backend; /* for sequences of several rows; NULL takes attention_backend */
+    const char *decode_attention_backend;  /* for those of one */
+    bool deterministic;                    /* a row's bits must not depend on the rest of the batch */
+    Peers *peers;                          /* borrowed; NULL for a lone rank */
+    int32_t shard_count;                   /* consecutive ranks form a shard; 0 or 1 without DP attention */
+    bool splits_steps;                     /* launches may have a second half */
     double join_timeout_seconds;
 } BackendConfig;
 

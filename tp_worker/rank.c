@@ -45,6 +45,8 @@ Backend *rank_open_backend(ModelConfig *config, const Options *options, const To
                             .device_shares = topology->device_shares,
                             .thread_count = topology->thread_count,
                             .attention_backend = options->attention_backend,
+                            .prefill_attention_backend = options->prefill_attention_backend,
+                            .decode_attention_backend = options->decode_attention_backend,
                             .deterministic = options->enable_deterministic_inference,
                             .peers = peers,
                             .shard_count = options_shard_count(options),

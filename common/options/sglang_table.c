@@ -25,8 +25,6 @@ static const Flag kernel_flags[] = {
     SWITCH("enable-fused-qk-norm-rope"),
     SWITCH("triton-attention-reduce-in-fp32"),
     VALUE("triton-attention-num-kv-splits"),
-    VALUE("prefill-attention-backend"),
-    VALUE("decode-attention-backend"),
     VALUE("mm-attention-backend"),
     VALUE("dsa-prefill-backend nsa-prefill-backend"),
     VALUE("dsa-decode-backend nsa-decode-backend"),

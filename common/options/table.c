@@ -103,14 +103,23 @@ static const Flag scheduling_flags[] = {
     {0},
 };
 
+static const char ATTENTION_BACKENDS[] = "hopper ampere reference cpu";
+static const char SGLANG_ATTENTION_BACKENDS[] =
+    "fa3 fa4 flashinfer triton torch_native flex_attention flashmla cutlass_mla cutedsl_mla tokenspeed_mla "
+    "trtllm_mla trtllm_mha dsa nsa dsv4 compressed dual_chunk_flash_attn hpc_ops aiter wave ascend intel_amx "
+    "intel_xpu";
+
 static const Flag device_flags[] = {
     {STRING(device, "device"), .initial = "auto", .choices = "auto cuda cpu", .shared = true,
      .help = "Where the model runs. auto takes a GPU if there is one."},
-    {STRING(attention_backend, "attention-backend"), .shared = true,
-     .hints = "fa3 fa4 flashinfer triton torch_native flex_attention flashmla cutlass_mla cutedsl_mla tokenspeed_mla "
-              "trtllm_mla trtllm_mha dsa nsa dsv4 compressed dual_chunk_flash_attn hpc_ops aiter wave ascend intel_amx "
-              "intel_xpu",
-     .help = "The attention kernels, if not the fastest that can serve the model."},
+    {STRING(attention_backend, "attention-backend"), .choices = ATTENTION_BACKENDS, .hints = SGLANG_ATTENTION_BACKENDS,
+     .shared = true, .help = "The attention kernels, if not the fastest that can serve the model."},
+    {STRING(prefill_attention_backend, "prefill-attention-backend"), .choices = ATTENTION_BACKENDS,
+     .hints = SGLANG_ATTENTION_BACKENDS, .shared = true,
+     .help = "Replaces --attention-backend for requests with several tokens in a step."},
+    {STRING(decode_attention_backend, "decode-attention-backend"), .choices = ATTENTION_BACKENDS,
+     .hints = SGLANG_ATTENTION_BACKENDS, .shared = true,
+     .help = "Replaces --attention-backend for requests with one token in a step."},
     {INTEGER(cpu_threads, "cpu-threads", 1, 1024), .help = "Threads for each rank on the CPU."},
     {COUNT(cuda_graph_max_bs, "cuda-graph-max-bs cuda-graph-max-bs-decode"), .shared = true,
      .help = "The largest batch that runs as a CUDA graph."},

@@ -198,8 +198,20 @@ static const Routines *routines_at(CpuLevel level)
     return level == CPU_LEVEL_PORTABLE ? &portable_routines : NULL;
 }
 
+/* The CPU has one way to attend, which serves every model. */
+static bool check_attention_backend(const char *name, Error *error)
+{
+    return !name || strcmp(name, "cpu") == 0 ||
+           error_set(error, ERROR_BAD_REQUEST, "The attention backend %s needs a GPU; the CPU has one of its own.",
+                     name);
+}
+
 Backend *cpu_backend_create_at(CpuLevel level, const BackendConfig *config, Error *error)
 {
+    if (!check_attention_backend(config->attention_backend, error) ||
+        !check_attention_backend(config->prefill_attention_backend, error) ||
+        !check_attention_backend(config->decode_attention_backend, error))
+        return NULL;
     const Routines *routines = routines_at(level);
     if (!routines) {
         error_write(error, ERROR_UNAVAILABLE, "This processor lacks the instructions of CPU level %d.", level);
@@ -234,11 +246,6 @@ Backend *cpu_backend_create_at(CpuLevel level, const BackendConfig *config, Erro
 
 Backend *cpu_backend_create(const BackendConfig *config, Error *error)
 {
-    if (config->attention_backend && strcmp(config->attention_backend, "cpu") != 0) {
-        error_write(error, ERROR_BAD_REQUEST, "--attention-backend %s cannot run on the CPU, which has one of its own.",
-                    config->attention_backend);
-        return NULL;
-    }
     CpuLevel level = CPU_LEVEL_COUNT - 1;
     while (!routines_at(level))
         level--;

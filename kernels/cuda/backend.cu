@@ -120,7 +120,7 @@ static bool prepare(Backend *backend, OpList forward, OpList head, const BatchLi
     executor.context.limits = *limits;
     if (!executor_prepare(executor, self(backend).config, forward, head, error))
         return false;
-    backend->info.attention_backend = executor.attention ? executor.attention->name : "none";
+    backend->info.attention_backend = executor.attention.name;
     backend->info.workspace_bytes = executor.workspace_bytes;
     return true;
 }

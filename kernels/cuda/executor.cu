@@ -18,13 +18,9 @@ static void raise_to(size_t &need, size_t bytes)
 static bool admit_attention(Executor &executor, const BackendConfig &config, const AttentionSpec &spec,
                             WorkspaceNeeds &needs, Error *error)
 {
-    if (spec.latent.width)
-        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend cannot run latent attention.");
-    if (!executor.attention)
-        executor.attention = attention_backend_choose(executor.context, config.attention_backend, spec, error);
-    if (!executor.attention || !executor.attention->supports(executor.context, spec, error))
+    if (!attention_admit(executor.attention, executor.context, config, spec, error))
         return false;
-    raise_to(needs.attention_bytes, executor.attention->workspace_bytes(executor.context, spec));
+    raise_to(needs.attention_bytes, attention_workspace_bytes(executor.attention));
     return true;
 }
 
@@ -43,6 +39,8 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
         return admit_attention(executor, config, op.plan_attention, needs, error);
     case OP_ATTENTION:
         return admit_attention(executor, config, op.attention.spec, needs, error);
+    case OP_LATENT_ATTENTION:
+        return admit_attention(executor, config, op.latent_attention.spec, needs, error);
     case OP_ADD_NORM:
         return admit_norm(op.add_norm.update.residual, error);
     case OP_SELECT_ROWS:
@@ -106,8 +104,6 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_begin_step(context, step, error);
     case OP_ROPE_ANGLES:
         return run_rope_angles(context, op.rope_angles, step, error);
-    case OP_PLAN_ATTENTION:
-        return executor.attention->plan(context, op.plan_attention, step, attention_workspace, error);
     case OP_EMBED:
         return run_embed(context, op.embed, step, error);
     case OP_ADD_NORM:
@@ -117,8 +113,10 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_linear(executor.linear, context, op.linear, rows, error);
     case OP_EXPERTS:
         return run_experts(executor.experts, executor.linear, context, op.experts, rows, executor.scratch, error);
+    case OP_PLAN_ATTENTION:
     case OP_ATTENTION:
-        return executor.attention->run(context, op.attention, step, attention_workspace, error);
+    case OP_LATENT_ATTENTION:
+        return run_attention(executor.attention, context, op, step, attention_workspace, executor.linear, error);
     case OP_SELECT_ROWS:
         return run_select_rows(context, op.select_rows, step, error);
     case OP_SAMPLE:
@@ -134,7 +132,6 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_gather_rows(executor.collectives, context, op.exchange, step.shards, error);
     case OP_SCATTER_ROWS:
         return run_scatter_rows(executor.collectives, context, op.exchange, step.shards, error);
-    case OP_LATENT_ATTENTION:
     case OP_KIND_COUNT:
         break;
     }

@@ -1,7 +1,7 @@
 /* Turns a list of ops into kernel launches, and owns the working memory that those kernels need. */
 #pragma once
 
-#include "kernels/cuda/attention/attention.cuh"
+#include "kernels/cuda/attention/hybrid.cuh"
 #include "kernels/cuda/collectives.cuh"
 #include "kernels/cuda/experts/experts.cuh"
 #include "kernels/cuda/linear/linear.cuh"
@@ -11,7 +11,7 @@ struct Executor {
     Context context;
     Linear *linear;
     Experts *experts; /* NULL for a dense model */
-    const AttentionBackend *attention;
+    Attention attention;
     Collectives *collectives; /* NULL for a lone rank */
     Overlap overlap;
 

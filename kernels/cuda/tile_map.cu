@@ -24,10 +24,13 @@ static bool describe(CUtensorMap *map, const void *matrix, uint64_t rows, uint64
     const uint32_t element_bytes = swizzled ? 2 : 4;
     const uint64_t sizes[] = {row_bytes / element_bytes, rows};
     const uint32_t tile[] = {tile_row_bytes / element_bytes, tile_rows}, steps[] = {1, 1};
+    /* Where every other row begins in the middle of 256 bytes, fetching those whole is a little slower. */
+    const auto promotion = row_bytes > 256 && row_bytes % 256 == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
     CUresult status = encode(map, swizzled ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 2,
                              const_cast<void *>(matrix), sizes, &row_bytes, tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                             swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                             swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, promotion,
+                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return status == CUDA_SUCCESS ||
            error_set(error, ERROR_SYSTEM,
                      "CUDA could not describe %lu rows of %lu bytes to the copy engine (error %d).", rows, row_bytes,

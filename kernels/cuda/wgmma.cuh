@@ -43,6 +43,13 @@ __device__ inline void wgmma_pin(float (&sum)[COUNT])
         asm volatile("" : "+f"(sum[i])::"memory");
 }
 
+/* An accumulator that is kept in fragments of 8 columns. */
+template <int COUNT>
+__device__ inline float (&flat(float (&fragments)[COUNT][4]))[COUNT * 4]
+{
+    return reinterpret_cast<float(&)[COUNT * 4]>(fragments);
+}
+
 /* PTX names each accumulator register, so the lists are spelled out once here. */
 // clang-format off
 #define WGMMA_NAMES_4 "%0, %1, %2, %3"

@@ -50,6 +50,7 @@ def test_wrong_command(arguments, text):
         (["--tp", 4, "--nnodes", 3, "--dist-init-addr", "127.0.0.1:1"], "--nnodes"),
         (["--tp", 2, "--nnodes", 2, "--dist-init-addr", "::1:2000"], "[IPV6]:PORT"),
         (["--attention-backend", "hoper"], "hoper"),
+        (["--decode-attention-backend", "hopper", "--device", "cpu"], "hopper needs a GPU"),
         (["--host", "192.0.2.1"], "--host: Cannot listen"),
     ],
 )

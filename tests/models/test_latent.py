@@ -34,6 +34,21 @@ def test_the_prediction_layer_is_left_unread(serve, checkpoint, tmp_path):
     assert found == expected
 
 
+def test_a_hybrid_of_backends(serve, checkpoint, device):
+    if device == "cpu":
+        pytest.skip("The CPU has one backend.")
+    folder = checkpoint("deepseek-v2")
+    server = serve("--attention-backend", "flashmla", "--prefill-attention-backend", "reference", model=folder)
+    assert server.get("/server_info").json()["attention_backend"].startswith("reference")
+    assert_matches(server, folder)
+
+
+def test_a_backend_names_what_it_lacks(serve, checkpoint, device):
+    server = serve("--decode-attention-backend", "ampere", model=checkpoint("deepseek-v2"), wait=False)
+    assert server.wait() != 0
+    assert ("needs a GPU" if device == "cpu" else "lacks multi-head latent attention") in server.log
+
+
 def test_only_the_latent_and_the_rotated_key_are_cached(serve, checkpoint):
     tokens, layers, entry_bytes = 1 << 18, 2, (512 + 64) * 2
     server = serve("--max-total-tokens", tokens, model=checkpoint("deepseek-v2"))

@@ -5,6 +5,10 @@
 #include "kernels/cuda/context.cuh"
 #include "kernels/cuda/page_size.h"
 
+struct Linear;
+
+/* A backend leaves alone the sequences of a kind that the Shape does not have. It serves either grouped-query or latent
+ * attention, and has only the one `run` function. */
 struct AttentionBackend {
     const char *name;
     /* A refusal names the feature that is missing. */
@@ -13,9 +17,6 @@ struct AttentionBackend {
     size_t (*workspace_bytes)(const Context &context, const AttentionSpec &spec);
     bool (*plan)(const Context &context, const AttentionSpec &spec, const Launch &step, void *workspace, Error *error);
     bool (*run)(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error);
+    bool (*run_latent)(const Context &context, const LatentAttentionOp &op, const Launch &step, void *workspace,
+                       Linear *linear, Error *error) = nullptr;
 };
-
-/* `name` is one of ours, or NULL for the fastest backend that supports `spec`. The flag parser has already turned
- * SGLang's names into NULL. */
-const AttentionBackend *attention_backend_choose(const Context &context, const char *name, const AttentionSpec &spec,
-                                                 Error *error);

@@ -20,10 +20,9 @@ struct Blend {
         max = new_max;
     }
 
-    template <int WIDTH>
-    __device__ void add_parts(const Plan &plan, int first_part, int count, int column)
+    template <int WIDTH, int AT_ONCE = 4, typename AnyPlan>
+    __device__ void add_parts(const AnyPlan &plan, int first_part, int count, int column)
     {
-        constexpr int AT_ONCE = 4;
 #pragma unroll 1
         for (int first = 0; first < count; first += AT_ONCE) {
             float4 columns[AT_ONCE];

@@ -6,6 +6,32 @@
 
 constexpr int PAGE_TOKENS = CUDA_PAGE_TOKENS;
 
+/* The kinds of sequence that a kernel deals with. Their rows are consecutive. */
+struct Selection {
+    bool has_short;
+    bool has_long;
+
+    bool any() const
+    {
+        return has_short || has_long;
+    }
+
+    __device__ int first_row(const BatchCounts &counts) const
+    {
+        return has_short ? 0 : counts.short_sequences;
+    }
+
+    __device__ int end_row(const BatchCounts &counts) const
+    {
+        return has_long ? counts.rows : counts.short_sequences;
+    }
+
+    __device__ bool holds_row(const BatchCounts &counts, int row) const
+    {
+        return row >= first_row(counts) && row < end_row(counts);
+    }
+};
+
 template <typename T>
 struct Layer {
     T *qkv;

@@ -1,56 +1,9 @@
 #include "kernels/cuda/attention/plan.cuh"
 
+#include "kernels/cuda/attention/block_sums.cuh"
+
 namespace
 {
-
-constexpr int THREADS = 1024;
-
-/* Sums of one value from each of the block's threads, which all call `add` together, round after round. */
-struct RunningSum {
-    int total = 0;
-
-    /* Returns the sum of the values before this one. */
-    __device__ int add(int value)
-    {
-        __shared__ int warp_totals[THREADS / WARP];
-        const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-        int through_lane = value;
-        for (int distance = 1; distance < WARP; distance *= 2) {
-            const int earlier = __shfl_up_sync(ALL_LANES, through_lane, distance);
-            through_lane += lane >= distance ? earlier : 0;
-        }
-        __syncthreads();
-        if (lane == WARP - 1)
-            warp_totals[warp] = through_lane;
-        __syncthreads();
-        const int before_warp = total + __reduce_add_sync(ALL_LANES, lane < warp ? warp_totals[lane] : 0);
-        total += __reduce_add_sync(ALL_LANES, warp_totals[lane]);
-        return before_warp + through_lane - value;
-    }
-};
-
-template <typename Term>
-__device__ int block_sum(int count, Term term)
-{
-    int own = 0;
-    for (int i = threadIdx.x; i < count; i += THREADS)
-        own += term(i);
-    RunningSum sum;
-    sum.add(own);
-    return sum.total;
-}
-
-template <typename Term>
-__device__ int block_max(int count, Term term)
-{
-    __shared__ int warp_maxima[THREADS / WARP];
-    int own = 0;
-    for (int i = threadIdx.x; i < count; i += THREADS)
-        own = max(own, term(i));
-    warp_maxima[threadIdx.x / WARP] = __reduce_max_sync(ALL_LANES, own);
-    __syncthreads();
-    return __reduce_max_sync(ALL_LANES, warp_maxima[threadIdx.x % WARP]);
-}
 
 struct PrefillPlanner {
     const Plan &plan;
@@ -130,17 +83,18 @@ struct PrefillPlanner {
     }
 };
 
-__global__ void __launch_bounds__(THREADS, 1) plan_prefill(Plan plan, Batch batch, Route route)
+__global__ void __launch_bounds__(PLAN_THREADS, 1) plan_prefill(Plan plan, Batch batch, Route route)
 {
     wait_for_previous();
     const BatchCounts counts = *batch.counts;
     const PrefillPlanner planner = {plan, batch, route.shares_prefixes ? counts.prefix_groups : 0,
-                                    route.decodes ? counts.short_sequences : 0};
-    const int sources = planner.groups + counts.sequences - planner.first_sequence;
+                                    route.prefilled.first_row(counts)};
+    const int end_sequence = route.prefilled.has_long ? counts.sequences : counts.short_sequences;
+    const int sources = planner.groups + end_sequence - planner.first_sequence;
     const int total_work = block_sum(sources, [&](int i) { return planner.work(planner.describe(i)); });
 
     RunningSum tiles, parts, split_sequences;
-    for (int first = 0; first < sources; first += THREADS) {
+    for (int first = 0; first < sources; first += PLAN_THREADS) {
         const int index = first + threadIdx.x;
         Source source = {};
         if (index < sources) {
@@ -162,7 +116,7 @@ __global__ void __launch_bounds__(THREADS, 1) plan_prefill(Plan plan, Batch batc
         *plan.counts = {tiles.total, split_sequences.total, 0};
     __syncthreads();
 
-    for (int index = threadIdx.x; index < tiles.total; index += THREADS) {
+    for (int index = threadIdx.x; index < tiles.total; index += PLAN_THREADS) {
         const Source source = find_last(plan.sources, sources, &Source::first_tile, index);
         plan.tiles[index] = planner.tile(source, index - source.first_tile);
     }
@@ -272,19 +226,19 @@ __device__ void cut_item(const Plan &plan, const Deal &deal, const Segment &whol
     }
 }
 
-__global__ void __launch_bounds__(THREADS, 1) plan_decode(Plan plan, Batch batch, Route route)
+__global__ void __launch_bounds__(PLAN_THREADS, 1) plan_decode(Plan plan, Batch batch, Route route)
 {
     wait_for_previous();
     const BatchCounts counts = *batch.counts;
     const DecodePlanner planner = {plan, batch, route.shares_prefixes ? counts.prefix_groups : 0,
                                    plan.kv_heads * plan.bundles_per_kv_head};
     const Deal deal = choose_deal(planner, counts.short_sequences);
-    for (int block = deal.blocks + threadIdx.x; block < plan.decode_blocks; block += THREADS)
+    for (int block = deal.blocks + threadIdx.x; block < plan.decode_blocks; block += PLAN_THREADS)
         plan.segments[1 + block] = {};
 
     const int items = counts.short_sequences * planner.bundles;
     RunningSum pages;
-    for (int first = 0; first < items; first += THREADS) {
+    for (int first = 0; first < items; first += PLAN_THREADS) {
         const int item = first + threadIdx.x;
         const Segment whole = item < items ? planner.whole(item) : Segment{};
         const int start = pages.add(deal.extent(DIVIDE_UP(whole.tokens, PAGE_TOKENS)));
@@ -297,7 +251,7 @@ __global__ void __launch_bounds__(THREADS, 1) plan_decode(Plan plan, Batch batch
 
 bool plan_step(const Context &context, const Plan &plan, const Batch &batch, const Route &route, Error *error)
 {
-    const Grid grid = {1, THREADS};
+    const Grid grid = {1, PLAN_THREADS};
     return (!route.prefills || launch(context, plan_prefill, grid, error, plan, batch, route)) &&
            (!route.decodes || launch(context, plan_decode, grid, error, plan, batch, route));
 }

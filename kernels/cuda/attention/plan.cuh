@@ -93,6 +93,7 @@ struct Plan {
 struct Route {
     bool decodes;
     bool prefills;
+    Selection prefilled;
     bool shares_prefixes;
     bool splits_keys;
 };
@@ -100,7 +101,7 @@ struct Route {
 bool plan_step(const Context &context, const Plan &plan, const Batch &batch, const Route &route, Error *error);
 
 /* The tile that this block does after its present one. A block starts with tile blockIdx.x. */
-__device__ inline int claim_tile(const Plan &plan, int tiles)
+__device__ inline int claim_tile(unsigned *claims, int tiles)
 {
-    return gridDim.x + atomicInc(&plan.counts->claims, tiles - 1);
+    return gridDim.x + atomicInc(claims, tiles - 1);
 }

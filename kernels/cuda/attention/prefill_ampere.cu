@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(THREADS, 1) prefill(Layer<T> layer, Plan plan,
 
     for (int index = blockIdx.x; index < tiles; index = shared.next_tile) {
         const Tile tile = plan.tiles[index];
-        const int next_tile = threadIdx.x == 0 ? claim_tile(plan, tiles) : 0;
+        const int next_tile = threadIdx.x == 0 ? claim_tile(&plan.counts->claims, tiles) : 0;
         attend_tile(shared, layer, plan, page_table, tile);
         if (threadIdx.x == 0)
             shared.next_tile = next_tile;

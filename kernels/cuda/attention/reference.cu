@@ -7,11 +7,11 @@ namespace
 
 /* One warp for each head of each row. */
 template <typename T>
-__global__ void rotate_and_store(Layer<T> layer, Batch batch)
+__global__ void rotate_and_store(Layer<T> layer, Batch batch, Selection selection)
 {
     const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x, half = layer.width / 2;
     wait_for_previous();
-    if (row >= batch.counts->rows)
+    if (!selection.holds_row(*batch.counts, row))
         return;
 
     T *from = layer.input(row, head);
@@ -40,12 +40,12 @@ __global__ void rotate_and_store(Layer<T> layer, Batch batch)
 
 /* One warp for each query head of each row. It scores a key on each lane, then adds up a column on each lane. */
 template <typename T>
-__global__ void attend(Layer<T> layer, Batch batch)
+__global__ void attend(Layer<T> layer, Batch batch, Selection selection)
 {
     extern __shared__ float totals[];
     const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
     wait_for_previous();
-    if (row >= batch.counts->rows)
+    if (!selection.holds_row(*batch.counts, row))
         return;
 
     const Sequence &sequence = find_last(batch.sequences, batch.counts->sequences, &Sequence::first_row, row);
@@ -87,33 +87,19 @@ __global__ void attend(Layer<T> layer, Batch batch)
         layer.output(row, head)[i] = T(totals[i] / sum);
 }
 
-bool supports(const Context &, const AttentionSpec &, Error *)
-{
-    return true;
-}
-
-size_t workspace_bytes(const Context &, const AttentionSpec &)
-{
-    return 0;
-}
-
-bool plan(const Context &, const AttentionSpec &, const Launch &, void *, Error *)
-{
-    return true;
-}
-
 bool run(const Context &context, const AttentionOp &op, const Launch &step, void *, Error *error)
 {
     return with_type(op.spec.kv_dtype, [&](auto zero) {
         using T = decltype(zero);
         const Layer<T> layer(op);
+        const Selection selection = {step.shape.has_short, step.shape.has_long};
         const Grid all_heads = {dim3(step.shape.rows, layer.all_heads()), WARP};
         const Grid queries = {dim3(step.shape.rows, layer.query_heads), WARP, layer.width * sizeof(float)};
-        return launch(context, rotate_and_store<T>, all_heads, error, layer, *step.batch) &&
-               launch(context, attend<T>, queries, error, layer, *step.batch);
+        return launch(context, rotate_and_store<T>, all_heads, error, layer, *step.batch, selection) &&
+               launch(context, attend<T>, queries, error, layer, *step.batch, selection);
     });
 }
 
 } // namespace
 
-const AttentionBackend REFERENCE_ATTENTION = {"reference", supports, workspace_bytes, plan, run};
+const AttentionBackend REFERENCE_ATTENTION = {"reference", supports_everything, needs_no_workspace, needs_no_plan, run};

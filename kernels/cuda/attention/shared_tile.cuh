@@ -49,6 +49,14 @@ __device__ inline void load_matrices_transposed(uint32_t (&to)[4], const uint4 &
                  : "memory");
 }
 
+/* Needs Hopper. */
+__device__ inline void store_matrices(uint4 &row, const uint32_t (&from)[4])
+{
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(&row)),
+                 "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+                 : "memory");
+}
+
 /* Closes a group of this thread's requests. */
 __device__ inline void commit_requests()
 {

@@ -38,8 +38,9 @@ struct Softmax {
     float lane_sum[2] = {};
     float correction[2];
 
-    /* Turns scores into weights. The roundings are spelled out, so that every inlined copy gives the same bits. */
-    template <int COUNT>
+    /* Turns scores into weights. The roundings are spelled out, so that every inlined copy gives the same bits.
+     * `max` may lag by up to SLACK, which makes most corrections exactly 1. */
+    template <int SLACK = 0, int COUNT>
     __device__ void weigh(float (&scores)[COUNT][4], float scale)
     {
 #pragma unroll
@@ -48,7 +49,8 @@ struct Softmax {
 #pragma unroll
             for (int i = 2; i < COUNT * 2; i++)
                 maxima[i % 2] = fmaxf(maxima[i % 2], scores[i / 2][half * 2 + i % 2]);
-            const float new_max = fmaxf(max[half], __fmul_rn(warp_max<4>(fmaxf(maxima[0], maxima[1])), scale));
+            const float latest = __fmul_rn(warp_max<4>(fmaxf(maxima[0], maxima[1])), scale);
+            const float new_max = SLACK > 0 && latest <= max[half] + SLACK ? max[half] : fmaxf(max[half], latest);
             correction[half] = power_of_2(__fsub_rn(max[half], new_max));
             max[half] = new_max;
         }

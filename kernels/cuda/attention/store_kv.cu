@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(THREADS) store_kv(Layer<T> layer, Batch batch,
     let_next_start();
     const BatchCounts counts = *batch.counts;
     const unsigned index = (blockIdx.x * THREADS + threadIdx.x) / HEAD_LANES<WIDTH>, planes = 2 * layer.kv_heads;
-    const int wanted_row = (route.decodes ? counts.short_sequences : 0) + index / planes, plane = index % planes;
+    const int wanted_row = route.prefilled.first_row(counts) + index / planes, plane = index % planes;
     /* Lanes with no row stay until the rotation, which takes the whole warp. */
     const bool has_row = wanted_row < counts.rows;
     const int row = has_row ? wanted_row : 0, kv_index = batch.row_kv_index[row];

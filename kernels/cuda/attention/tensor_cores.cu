@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "kernels/cuda/attention/carver.cuh"
 #include "kernels/cuda/attention/kernels.cuh"
 
 namespace
@@ -19,24 +20,13 @@ struct Kernels {
 constexpr Kernels HOPPER = {prefill_hopper_tile_rows, run_prefill_hopper, run_decode_hopper};
 constexpr Kernels AMPERE = {prefill_ampere_tile_rows, run_prefill_ampere, run_decode_ampere};
 
-/* Hands out the workspace in order. With no memory behind it, it only measures. */
-struct Carver {
-    uintptr_t next;
-
-    template <typename Item>
-    void carve(Item *&array, size_t count)
-    {
-        array = reinterpret_cast<Item *>(next);
-        next += ROUND_UP(count * sizeof(Item), TENSOR_ALIGNMENT);
-    }
-};
-
 Route choose_route(const Context &context, const Shape &shape)
 {
     Route route = {};
     route.decodes = shape.has_short && !context.deterministic;
     route.shares_prefixes = route.decodes && shape.has_prefix_groups;
     route.prefills = shape.has_long || route.shares_prefixes || context.deterministic;
+    route.prefilled = {context.deterministic, shape.has_long};
     route.splits_keys = !context.deterministic;
     return route;
 }
@@ -77,21 +67,15 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
 
 bool supports_ampere(const Context &, const AttentionSpec &spec, Error *error)
 {
-    if (spec.kv_dtype == DTYPE_F32)
-        return error_set(error, ERROR_UNSUPPORTED, "Tensor-core attention needs bfloat16 or float16, not float32.");
     if (spec.head_width != 64 && spec.head_width != 128)
         return error_set(error, ERROR_UNSUPPORTED, "Tensor-core attention needs heads of 64 or 128 values, not %d.",
                          spec.head_width);
-    return true;
+    return check_narrow_type(spec, error);
 }
 
 bool supports_hopper(const Context &context, const AttentionSpec &spec, Error *error)
 {
-    if (!runs_hopper_code(context))
-        return error_set(error, ERROR_UNSUPPORTED,
-                         "It needs a GPU of compute capability 9.0 (this one has %d.%d) and a build for sm_90a.",
-                         context.generation / 10, context.generation % 10);
-    return supports_ampere(context, spec, error);
+    return check_hopper(context, error) && supports_ampere(context, spec, error);
 }
 
 template <const Kernels &KERNELS>
@@ -124,6 +108,20 @@ bool run(const Context &context, const AttentionOp &op, const Launch &step, void
 }
 
 } // namespace
+
+bool check_narrow_type(const AttentionSpec &spec, Error *error)
+{
+    return spec.kv_dtype != DTYPE_F32 ||
+           error_set(error, ERROR_UNSUPPORTED, "Tensor-core attention needs bfloat16 or float16, not float32.");
+}
+
+bool check_hopper(const Context &context, Error *error)
+{
+    return runs_hopper_code(context) ||
+           error_set(error, ERROR_UNSUPPORTED,
+                     "It needs a GPU of compute capability 9.0 (this one has %d.%d) and a build for sm_90a.",
+                     context.generation / 10, context.generation % 10);
+}
 
 const AttentionBackend HOPPER_ATTENTION = {"hopper", supports_hopper, workspace_bytes<HOPPER>, plan<HOPPER>,
                                            run<HOPPER>};

@@ -12,3 +12,7 @@
 
 extern const AttentionBackend HOPPER_ATTENTION; /* wgmma and tensor copies */
 extern const AttentionBackend AMPERE_ATTENTION; /* mma.sync and cp.async, for sm_80 and everything later */
+
+/* Refusals that the fast latent backend shares. */
+bool check_narrow_type(const AttentionSpec &spec, Error *error);
+bool check_hopper(const Context &context, Error *error);

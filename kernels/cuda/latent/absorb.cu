@@ -1,0 +1,183 @@
+/* Multiplies each head's queries by that head's key weights, so that they can be scored against cached latents. Other
+ * blocks of the same launch rotate the rest of the queries, and cache the rows' own entries. */
+#include "kernels/cuda/attention/shared_tile.cuh"
+#include "kernels/cuda/latent/kernels.cuh"
+#include "kernels/cuda/latent/octets.cuh"
+
+namespace
+{
+
+/* A block takes ROW_WARPS * 16 rows. Along x come the blocks for their entries, then for each head those for COLUMNS of
+ * its product each, and one for its rotation. */
+template <typename T, int COLUMNS, int ROW_WARPS, int COLUMN_WARPS>
+struct Absorber {
+    static constexpr int SLICES = LATENT_WIDTH / COLUMNS, ROWS = ROW_WARPS * WARP_ROWS;
+    static constexpr int THREADS = ROW_WARPS * COLUMN_WARPS * WARP, ENTRY_BLOCKS = WARP_ROWS / COLUMN_WARPS;
+    using Weights = SharedTile<PLAIN_KEY_WIDTH, COLUMNS>;
+
+    const LatentLayer<T> &layer;
+    const LatentPlan &plan;
+    int first_row; /* of the block */
+    int end_row;
+
+    __device__ int warp_row() const
+    {
+        return first_row + threadIdx.x / WARP % ROW_WARPS * WARP_ROWS;
+    }
+
+    __device__ static int warp_column()
+    {
+        return threadIdx.x / WARP / ROW_WARPS * TILE_COLUMNS;
+    }
+
+    __device__ int own_row(int half) const
+    {
+        return warp_row() + lane_row(half);
+    }
+
+    __device__ T *absorbed(int row, int head) const
+    {
+        return static_cast<T *>(plan.queries) + (size_t(row) * plan.heads + head) * ENTRY_WIDTH;
+    }
+
+    __device__ void store_entries(const Batch &batch) const
+    {
+        const int row = first_row + threadIdx.x / WARP * ENTRY_BLOCKS + blockIdx.x;
+        const int kv_index = row < end_row ? batch.row_kv_index[row] : 0;
+        if (threadIdx.x == 0)
+            prefetch_bulk(layer.norm, LATENT_WIDTH * sizeof(T));
+        wait_for_previous();
+        if (row < end_row)
+            layer.store_entry(row, kv_index);
+    }
+
+    __device__ void rotate(int head) const
+    {
+        wait_for_previous();
+        if (warp_column() > 0)
+            return;
+        Fragments<ROTATED_WIDTH> pairs;
+#pragma unroll
+        for (int i = 0; i < ROTATED_WIDTH / 4; i++) {
+            const int half = i % 2, row = min(own_row(half), end_row - 1);
+            const auto pair = layer.rotated(layer.query(row, head) + PLAIN_KEY_WIDTH, row, i / 2 * 4 + threadIdx.x % 4);
+            pairs[i / 2][half * 2] = pair.at[0];
+            pairs[i / 2][half * 2 + 1] = pair.at[1];
+        }
+        store(pairs, head, LATENT_WIDTH);
+    }
+
+    template <int COUNT>
+    __device__ void store(const float (&fragments)[COUNT][4], int head, int column) const
+    {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            if (own_row(half) >= end_row)
+                continue;
+            if (column < OCTET_QUERY_WIDTH)
+                store_octets(absorbed(own_row(half), head) + column, fragments, half);
+            else
+                store_pairs(absorbed(own_row(half), head) + column, fragments, half);
+        }
+    }
+
+    __device__ void multiply(Weights &weights, int head, int first_column) const
+    {
+        weights.template request<THREADS>([&](int i) { return layer.key_weights(head, i) + first_column; },
+                                          PLAIN_KEY_WIDTH, read_again_policy());
+        commit_requests();
+        wait_for_previous();
+
+        const unsigned lane = threadIdx.x % WARP;
+        uint32_t queries[PLAIN_KEY_WIDTH / 16][4];
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const auto *pairs = reinterpret_cast<const uint32_t *>(layer.query(min(own_row(half), end_row - 1), head));
+#pragma unroll
+            for (int i = 0; i < PLAIN_KEY_WIDTH / 8; i++)
+                queries[i / 2][i % 2 * 2 + half] = pairs[i * 4 + lane % 4];
+        }
+        wait_for_requests<0>();
+        __syncthreads();
+        if (warp_row() >= end_row)
+            return;
+
+#pragma unroll 1
+        for (int column = warp_column(); column < COLUMNS; column += COLUMN_WARPS * TILE_COLUMNS) {
+            Fragments<TILE_COLUMNS> sums = {};
+#pragma unroll
+            for (int step = 0; step < PLAIN_KEY_WIDTH / 16; step++)
+#pragma unroll
+                for (int i = 0; i < TILE_COLUMNS / 8; i += 2) {
+                    uint32_t right[4];
+                    load_matrices_transposed(right, weights.piece(step * 16 + lane % 16, column / 8 + i + lane / 16));
+                    mma_16x8x16<T>(sums[i], queries[step], right[0], right[1]);
+                    mma_16x8x16<T>(sums[i + 1], queries[step], right[2], right[3]);
+                }
+            store(sums, head, first_column + column);
+        }
+    }
+};
+
+/* Memory has little to do during these products, so each team's first pages are sent to L2. */
+template <typename T>
+__device__ void prefetch_first_pages(const LatentLayer<T> &layer, const LatentPlan &plan, const int *page_table)
+{
+    constexpr int PAGES = 2;
+    const int blocks = gridDim.x * gridDim.y;
+    for (int team = blockIdx.y * gridDim.x + blockIdx.x; team < plan.teams; team += blocks) {
+        const Stretch &stretch = plan.stretches[1 + team];
+        const int page = threadIdx.x % WARP;
+        if (page < PAGES && page * PAGE_TOKENS < stretch.keys)
+            prefetch_bulk(layer.entry(size_t(page_table[stretch.table_index + page]) * PAGE_TOKENS),
+                          PAGE_TOKENS * ENTRY_WIDTH * sizeof(T));
+    }
+}
+
+template <typename T, int COLUMNS, int ROW_WARPS, int COLUMN_WARPS>
+__global__ void __launch_bounds__(Absorber<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>::THREADS)
+    absorb(LatentLayer<T> layer, LatentPlan plan, Batch batch)
+{
+    using Block = Absorber<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>;
+    extern __shared__ __align__(128) char memory[];
+    let_next_start();
+    const BatchCounts counts = *batch.counts;
+    if (threadIdx.x >= Block::THREADS - WARP)
+        prefetch_first_pages(layer, plan, batch.page_table);
+    const Block block = {layer, plan, plan.absorbed.first_row(counts) + int(blockIdx.y) * Block::ROWS,
+                         plan.absorbed.end_row(counts)};
+    if (blockIdx.x < Block::ENTRY_BLOCKS)
+        return block.store_entries(batch);
+    if (block.first_row >= block.end_row)
+        return;
+    const int task = blockIdx.x - Block::ENTRY_BLOCKS, head = task % plan.heads, slice = task / plan.heads;
+    if (slice == Block::SLICES)
+        block.rotate(head);
+    else
+        block.multiply(*reinterpret_cast<typename Block::Weights *>(memory), head, slice * COLUMNS);
+}
+
+template <typename T, int COLUMNS, int ROW_WARPS, int COLUMN_WARPS>
+bool launch_absorb(const LatentStep &step, Error *error)
+{
+    using Block = Absorber<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>;
+    const dim3 blocks(Block::ENTRY_BLOCKS + step.plan.heads * (Block::SLICES + 1),
+                      DIVIDE_UP(step.absorbed_rows, Block::ROWS));
+    return launch(step.context, absorb<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>,
+                  {blocks, Block::THREADS, sizeof(typename Block::Weights)}, error, LatentLayer<T>(step.op), step.plan,
+                  step.batch);
+}
+
+} // namespace
+
+bool run_absorb(const LatentStep &step, Error *error)
+{
+    return with_narrow_type(step.op.spec.kv_dtype, [&](auto zero) {
+        using T = decltype(zero);
+        /* Decode takes whole SMs, and starts early only on those that a few wide blocks leave free. */
+        if (step.absorbed_rows <= WARP_ROWS)
+            return launch_absorb<T, 256, 1, 4>(step, error);
+        return step.has_many_queries(8 * WARP_ROWS) ? launch_absorb<T, 256, 8, 1>(step, error)
+                                                    : launch_absorb<T, 64, 4, 1>(step, error);
+    });
+}

@@ -1,0 +1,91 @@
+#include "kernels/cuda/attention/reference.cuh"
+#include "kernels/cuda/latent/latent.cuh"
+#include "kernels/cuda/latent/layer.cuh"
+
+namespace
+{
+
+template <typename T>
+__global__ void store_entries(LatentLayer<T> layer, Batch batch, Selection selection)
+{
+    wait_for_previous();
+    if (selection.holds_row(*batch.counts, blockIdx.x))
+        layer.store_entry(blockIdx.x, batch.row_kv_index[blockIdx.x]);
+}
+
+template <typename T>
+__device__ void absorb_query(float *absorbed, const LatentLayer<T> &layer, int row, int head)
+{
+    const T *query = layer.query(row, head);
+    for (int column = threadIdx.x; column < layer.widths.width; column += WARP) {
+        float sum = 0;
+        for (int i = 0; i < layer.widths.key_width; i++)
+            sum += float(query[i]) * float(layer.key_weights(head, i)[column]);
+        absorbed[column] = sum;
+    }
+    for (int pair = threadIdx.x; pair < layer.rotated_width / 2; pair += WARP)
+        store_floats(absorbed + layer.widths.width + 2 * pair,
+                     layer.rotated(query + layer.widths.key_width, row, pair));
+    __syncwarp();
+}
+
+template <typename T>
+__device__ float warp_dot(const float *left, const T *right, int count)
+{
+    float sum = 0;
+    for (int i = threadIdx.x; i < count; i += WARP)
+        sum += left[i] * float(right[i]);
+    return warp_sum(sum);
+}
+
+/* One warp for each head of each row, a token at a time. */
+template <typename T>
+__global__ void attend(LatentLayer<T> layer, Batch batch, Selection selection)
+{
+    extern __shared__ __align__(16) float totals[];
+    const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x, width = layer.widths.width;
+    wait_for_previous();
+    if (!selection.holds_row(*batch.counts, row))
+        return;
+
+    float *query = totals + width;
+    absorb_query(query, layer, row, head);
+    for (int i = lane; i < width; i += WARP)
+        totals[i] = 0;
+
+    const Sequence &sequence = find_last(batch.sequences, batch.counts->sequences, &Sequence::first_row, row);
+    const int *pages = batch.page_table + size_t(sequence.slot) * batch.limits.pages_per_slot;
+    float max = -INFINITY, sum = 0;
+    for (int token = 0; token <= batch.row_position[row]; token++) {
+        const T *entry = layer.entry(size_t(pages[token / PAGE_TOKENS]) * PAGE_TOKENS + token % PAGE_TOKENS);
+        const float score = warp_dot(query, entry, width + layer.rotated_width) * layer.scale;
+        const float new_max = fmaxf(max, score), correction = exp2f(max - new_max), weight = exp2f(score - new_max);
+        max = new_max;
+        sum = sum * correction + weight;
+        for (int i = lane; i < width; i += WARP)
+            totals[i] = totals[i] * correction + weight * float(entry[i]);
+    }
+    for (int i = 0; i < layer.widths.value_width; i++) {
+        const float value = warp_dot(totals, layer.value_weights(head, i), width) / sum;
+        if (lane == 0)
+            layer.output(row, head)[i] = T(value);
+    }
+}
+
+bool run(const Context &context, const LatentAttentionOp &op, const Launch &step, void *, Linear *, Error *error)
+{
+    return with_type(op.spec.kv_dtype, [&](auto zero) {
+        using T = decltype(zero);
+        const LatentLayer<T> layer(op);
+        const Selection selection = {step.shape.has_short, step.shape.has_long};
+        const Grid heads = {dim3(step.shape.rows, layer.heads), WARP,
+                            (op.spec.latent.width + latent_entry_width(&op.spec)) * sizeof(float)};
+        return launch(context, store_entries<T>, {dim3(step.shape.rows), WARP}, error, layer, *step.batch, selection) &&
+               launch(context, attend<T>, heads, error, layer, *step.batch, selection);
+    });
+}
+
+} // namespace
+
+const AttentionBackend REFERENCE_LATENT_ATTENTION = {
+    "reference", supports_everything, needs_no_workspace, needs_no_plan, nullptr, run};
