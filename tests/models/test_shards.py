@@ -24,6 +24,8 @@ LAYOUTS = [
     pytest.param("llama-biased", (*shards(4, 2), *OVERLAP), id="llama-biased", marks=pytest.mark.sanitized),
     pytest.param("qwen2", shards(4, 4), id="qwen2"),
     pytest.param("qwen3", ("--tp", 2, "--gpu-id-step", 0, *OVERLAP), id="qwen3-overlap-alone"),
+    pytest.param("mixtral", (*shards(4, 2), "--ep", 2, *OVERLAP), id="mixtral"),
+    pytest.param("qwen3-moe", shards(4, 4), id="qwen3-moe"),
     pytest.param("deepseek-v2", (*shards(4, 2), "--ep", 2), id="deepseek-v2"),
     pytest.param("deepseek-v3", (*shards(4, 4), "--ep", 4, *OVERLAP), id="deepseek-v3"),
 ]

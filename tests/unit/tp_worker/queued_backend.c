@@ -45,25 +45,34 @@ static bool copy(Backend *backend, void *to, const void *from, size_t bytes, Err
     return push((Work){WORK_COPY, .to = to, .from = from, .bytes = bytes});
 }
 
-static bool run(Backend *backend, OpList ops, const Launch *launch, Error *error)
+static Graph keep(OpList ops, const Launch *launch)
 {
-    (void)backend, (void)error;
     Graph graph = {ops, *launch};
     if (launch->logits)
         graph.launch.logits = arena_copy(&queue.arena, launch->logits, sizeof *launch->logits);
-    return push((Work){WORK_RUN, .run = graph});
+    if (launch->second_half)
+        graph.launch.second_half = arena_copy(&queue.arena, launch->second_half, sizeof *launch);
+    return graph;
+}
+
+static bool run(Backend *backend, OpList ops, const Launch *launch, Error *error)
+{
+    (void)backend, (void)error;
+    return push((Work){WORK_RUN, .run = keep(ops, launch)});
 }
 
 static Graph *capture(Backend *backend, OpList ops, const Launch *launch, Error *error)
 {
     (void)backend, (void)error;
     CHECK(!launch->logits);
-    return arena_copy(&queue.arena, &(Graph){ops, *launch}, sizeof(Graph));
+    Graph graph = keep(ops, launch);
+    return arena_copy(&queue.arena, &graph, sizeof graph);
 }
 
 static bool replay(Backend *backend, Graph *graph, Error *error)
 {
     queue.counts->replays++;
+    queue.counts->split_replays += graph->launch.second_half != NULL;
     queue.counts->replays_with_prefix_groups += graph->launch.shape.has_prefix_groups;
     return run(backend, graph->ops, &graph->launch, error);
 }
@@ -102,6 +111,8 @@ static FenceStatus poll_fence(Backend *backend, int32_t fence, Error *error)
         return FENCE_PENDING;
     if (!work->run.launch.logits)
         check_shape_covers_batch(&work->run.launch);
+    if (work->run.launch.second_half)
+        check_shape_covers_batch(work->run.launch.second_half);
     return queue.direct.run(backend, work->run.ops, &work->run.launch, error) ? FENCE_PENDING : FENCE_FAILED;
 }
 

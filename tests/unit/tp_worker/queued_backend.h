@@ -7,6 +7,7 @@
 
 typedef struct {
     int32_t replays;
+    int32_t split_replays;
     int32_t replays_with_prefix_groups;
     int32_t most_fences_pending;
 } QueueCounts;

@@ -19,6 +19,7 @@ typedef struct {
     Options options;
     Topology topology;
     Rank rank;
+    Layout layout;
     Trace *trace;
     Runner *runner;
 
@@ -49,8 +50,8 @@ static void enlarge_weights(const Manifest *manifest)
             ((float *)weight->tensor->data)[i] *= weight->tensor->rows == 1 ? 50 : 10;
 }
 
-/* With `queue`, the backend behaves as a GPU's. */
-static Rig *rig_create(Scratch *scratch, QueueCounts *queue)
+/* With `queue`, the backend behaves as a GPU's. Steps of `split_rows` are split, unless that is 0. */
+static Rig *rig_create(Scratch *scratch, QueueCounts *queue, int32_t split_rows)
 {
     scratch_write_json(scratch, "config.json",
                        "{'model_type': 'llama', 'vocab_size': %d, 'hidden_size': 32, 'intermediate_size': 32, "
@@ -61,6 +62,8 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue)
                              .dtype = "float32",
                              .load_format = "dummy",
                              .tp_size = 1,
+                             .enable_two_batch_overlap = split_rows > 0,
+                             .two_batch_min_tokens = split_rows,
                              .page_size = 1,
                              .max_running_requests = SLOTS,
                              .chunked_prefill_size = STEP_ROWS,
@@ -80,6 +83,7 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue)
     enlarge_weights(&rank->model.manifest);
 
     rig->trace = trace_create(0, 0);
+    rig->layout = layout_make(&rig->options, 1, queue ? 16 : 0, STEP_ROWS);
     RunnerConfig runner = {backend,
                            &rank->model,
                            &rank->buffers,
@@ -87,7 +91,7 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue)
                            {VOCABULARY, .returns_hidden_states = true},
                            rank->page_count,
                            OWN_PAGES,
-                           .layout = layout_make(&rig->options, 1, 16, STEP_ROWS),
+                           .layout = rig->layout,
                            .groups_prefixes = true,
                            .report = keep_result,
                            .context = rig};
@@ -144,9 +148,27 @@ static void add_rows(Rig *rig, int32_t slot, int32_t token_count, int32_t follow
 #define MOVE_FIELD(step, rig, name) \
     ((step)->name = (rig)->name.items, (step)->n_##name = (rig)->name.count, (rig)->name.count = 0)
 
+/* NULL for a step that is not split. */
+static Pb__StepHeader *make_header(Rig *rig)
+{
+    Pb__StepHeader *header = ARENA_NEW(&rig->arena, Pb__StepHeader);
+    pb__step_header__init(header);
+    int32_t rows = (int32_t)rig->tokens.count;
+    for (size_t i = 0; i < rig->token_counts.count; i++) {
+        rows += rig->token_counts.items[i] == 0;
+        header->has_long |= rig->token_counts.items[i] > 1;
+    }
+    header->shard_rows = ARENA_ARRAY(&rig->arena, int32_t, HALF_COUNT);
+    StepSize size = layout_size_step(&rig->layout, &rows, header->has_long, header->shard_rows);
+    header->n_shard_rows = (size_t)size.size_count;
+    header->is_captured = size.is_captured;
+    return size.kind.is_split ? header : NULL;
+}
+
 static void launch(Rig *rig)
 {
     Pb__Step step = PB__STEP__INIT;
+    step.header = make_header(rig);
     step.number = rig->step_number++;
     MOVE_FIELD(&step, rig, admissions);
     MOVE_FIELD(&step, rig, page_writes);
@@ -211,7 +233,7 @@ static void assert_same_result(Rig *rig, const Pb__StepResult *a, const Pb__Step
 static void run_ahead_and_graphs_change_no_bit(void **state)
 {
     QueueCounts counts = {0};
-    Rig *direct = rig_create(*state, NULL), *queued = rig_create(*state, &counts);
+    Rig *direct = rig_create(*state, NULL, 0), *queued = rig_create(*state, &counts, 0);
     play_workload(direct);
     play_workload(queued);
 
@@ -231,10 +253,25 @@ static void run_ahead_and_graphs_change_no_bit(void **state)
     rig_destroy(queued);
 }
 
+static void splitting_steps_changes_no_bit(void **state)
+{
+    QueueCounts counts = {0};
+    Rig *whole = rig_create(*state, NULL, 0), *split = rig_create(*state, &counts, 3);
+    play_workload(whole);
+    play_workload(split);
+
+    assert_int_equal(counts.split_replays, 2 + 16 - 2);
+    assert_int_equal(split->results.count, whole->results.count);
+    for (size_t i = 0; i < split->results.count; i++)
+        assert_same_result(whole, whole->results.items[i], split->results.items[i]);
+    rig_destroy(whole);
+    rig_destroy(split);
+}
+
 static void page_writes_that_go_ahead_all_arrive(void **state)
 {
     QueueCounts counts = {0};
-    Rig *rig = rig_create(*state, &counts);
+    Rig *rig = rig_create(*state, &counts, 0);
     play_workload(rig);
     const int32_t *table = rig->rank.buffers.batch.page_table;
     for (int32_t slot = 0; slot < SLOTS; slot++)
@@ -253,7 +290,7 @@ static void set_biases(Pb__Admission *admission, int32_t *tokens, float *values,
 
 static void stop_tokens_wait_for_min_new_tokens(void **state)
 {
-    Rig *rig = rig_create(*state, NULL);
+    Rig *rig = rig_create(*state, NULL, 0);
     Pb__Admission *admission = admit(rig, 0, 0, 5);
     set_biases(admission, (int32_t[]){7, 9}, (float[]){200, 100}, 2);
     admission->sampling->stop_tokens = (int32_t[]){7, 7, VOCABULARY};
@@ -269,7 +306,7 @@ static void stop_tokens_wait_for_min_new_tokens(void **state)
 /* Together these have more biases than one pass of the head holds. */
 static void a_request_that_cannot_draw_fails_alone(void **state)
 {
-    Rig *rig = rig_create(*state, NULL);
+    Rig *rig = rig_create(*state, NULL, 0);
     int32_t tokens[VOCABULARY];
     float bans[VOCABULARY];
     for (int32_t token = 0; token < VOCABULARY; token++) {
@@ -302,9 +339,8 @@ int main(void)
 {
     log_start("test", LOG_LEVEL_ERROR);
     const struct CMUnitTest tests[] = {
-        SCRATCH_TEST(run_ahead_and_graphs_change_no_bit),
-        SCRATCH_TEST(page_writes_that_go_ahead_all_arrive),
-        SCRATCH_TEST(stop_tokens_wait_for_min_new_tokens),
+        SCRATCH_TEST(run_ahead_and_graphs_change_no_bit),     SCRATCH_TEST(splitting_steps_changes_no_bit),
+        SCRATCH_TEST(page_writes_that_go_ahead_all_arrive),   SCRATCH_TEST(stop_tokens_wait_for_min_new_tokens),
         SCRATCH_TEST(a_request_that_cannot_draw_fails_alone),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
