@@ -63,12 +63,6 @@ __device__ void fetch_weights(const Product &p, const CUtensorMap &weights, int 
     }
 }
 
-/* The warps come to it from two places, which the aligned form of the barrier does not allow. */
-__device__ void sync_with_scales()
-{
-    asm volatile("barrier.sync %0, %1;" ::"n"(FIRST_TILE_BARRIER), "n"(COMPUTE_THREADS + WARP) : "memory");
-}
-
 __device__ uint4 select(bool first, uint4 a, uint4 b)
 {
     return {first ? a.x : b.x, first ? a.y : b.y, first ? a.z : b.z, first ? a.w : b.w};
@@ -162,7 +156,7 @@ __device__ void multiply(const Product &p, int tile_count, Shared &shared, Ring<
         for (int i = 0; i < 4; i++)
             shared.sums[turn][warp][lane % 4 * 2 + i % 2][i / 2 * 8 + lane / 4] = sums[i];
         if (tile == blockIdx.x)
-            sync_with_scales();
+            sync_named<COMPUTE_THREADS + WARP>(FIRST_TILE_BARRIER);
         else
             sync_named<COMPUTE_THREADS>(TILE_BARRIER);
         if (!finishes)
@@ -202,7 +196,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         fetch_weights(p, weights, tile_count, shared, ring);
     } else if (threadIdx.x >= COMPUTE_THREADS + WARP) {
         find_scales<2>(p, 0, STREAM_ROWS_MAX, shared.scales);
-        sync_with_scales();
+        sync_named<COMPUTE_THREADS + WARP>(FIRST_TILE_BARRIER);
     }
 #endif
 }
