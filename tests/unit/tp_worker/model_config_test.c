@@ -182,6 +182,20 @@ static void a_routing_that_cannot_be_is_named(void **state)
         assert_refused(*state, CASES[i][0], CASES[i][1], (Options){0}, CASES[i][2]);
 }
 
+static void a_latent_is_one_kv_head(void **state)
+{
+    ModelConfig v3 = loaded(*state, "DeepseekV3", "'num_key_value_heads': 32, 'head_dim': 192");
+    assert_int_equal(v3.kv_heads, 1);
+    assert_int_equal(v3.head_width, 64);
+    assert_int_equal(v3.latent.width, 512);
+    assert_int_equal(v3.latent.query_rank, 1536);
+    assert_int_equal(loaded(*state, "DeepseekV3", "'q_lora_rank': null").latent.query_rank, 0);
+
+    assert_refused(*state, "DeepseekV3", "'kv_lora_rank': 100", (Options){0}, "kv_lora_rank must be a multiple of 8");
+    assert_refused(*state, "DeepseekV3", "'v_head_dim': 0", (Options){0}, "v_head_dim");
+    assert_refused(*state, "DeepseekV3", "'rope_interleave': false", (Options){0}, "rope_interleave");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -194,6 +208,7 @@ int main(void)
         SCRATCH_TEST(what_cannot_be_served_is_named),
         SCRATCH_TEST(experts_take_their_family_s_defaults),
         SCRATCH_TEST(a_routing_that_cannot_be_is_named),
+        SCRATCH_TEST(a_latent_is_one_kv_head),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
