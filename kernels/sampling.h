@@ -92,11 +92,15 @@ SAMPLING_FUNCTION uint64_t sampling_stream(uint64_t seed, int32_t position)
     return sampling_mix(sampling_mix(seed) + (uint64_t)position);
 }
 
+SAMPLING_FUNCTION uint32_t sampling_bits(uint64_t stream, int32_t token)
+{
+    return (uint32_t)(sampling_mix(stream + (uint64_t)token * UINT64_C(0x9e3779b97f4a7c15)) >> 32);
+}
+
 /* Gumbel noise. The token with the largest logit + noise is a draw from the softmax, whatever else is in the batch.
  * Large noise comes from a small `uniform`, where a float is finest, so unlikely tokens keep their true odds. */
 SAMPLING_FUNCTION float sampling_noise(uint64_t stream, int32_t token)
 {
-    uint32_t bits = (uint32_t)(sampling_mix(stream + (uint64_t)token * UINT64_C(0x9e3779b97f4a7c15)) >> 32);
-    float uniform = fminf(((float)bits + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
+    float uniform = fminf(((float)sampling_bits(stream, token) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
     return -logf(-log1pf(-uniform));
 }

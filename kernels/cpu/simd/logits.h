@@ -65,12 +65,6 @@ static int32_t next_above(const float *logits, int32_t from, int32_t count, floa
     return from;
 }
 
-/* The bits from which sampling_noise makes its `uniform`. */
-INLINE uint32_t noise_bits(uint64_t stream, int32_t token)
-{
-    return (uint32_t)(sampling_mix(stream + (uint64_t)token * UINT64_C(0x9e3779b97f4a7c15)) >> 32);
-}
-
 /* The noise is below -log(uniform), which the exponent of `uniform` bounds with no logarithm. */
 INLINE void bound_noisy_logits(float *bounds, const float *logits, int32_t first, int32_t count, uint64_t stream)
 {
@@ -79,7 +73,7 @@ INLINE void bound_noisy_logits(float *bounds, const float *logits, int32_t first
         union {
             float value;
             int32_t bits;
-        } uniform = {(float)(int32_t)(noise_bits(stream, first + i) >> 1) + 0.25f}; /* times 2^31 */
+        } uniform = {(float)(int32_t)(sampling_bits(stream, first + i) >> 1) + 0.25f}; /* times 2^31 */
         bounds[i] = logits[first + i] + (float)(127 + 31 - (uniform.bits >> 23)) * (float)M_LN2 + 0.01f;
     }
 }
