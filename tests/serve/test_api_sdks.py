@@ -7,7 +7,7 @@ import jsonschema
 import openai
 import pytest
 
-from serve.api_support import COUNT, QUESTION, anthropic_client, openai_client
+from serve.api_support import COUNT, QUESTION
 
 # The client marks /v1/completions as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -25,18 +25,6 @@ CITY = {
 @pytest.fixture(scope="module")
 def server(serve_for_module):
     return serve_for_module("--served-model-name", "org/smol", "--enable-cache-report", "--max-total-tokens", 8192)
-
-
-@pytest.fixture
-def client(server):
-    with openai_client(server) as client:
-        yield client
-
-
-@pytest.fixture
-def claude(server):
-    with anthropic_client(server) as client:
-        yield client
 
 
 def test_models(client):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from serve.api_support import COMMA, TINY, anthropic_client, openai_client, post, saying
+from serve.api_support import COMMA, TINY, post, saying
 
 pytestmark = pytest.mark.sanitized
 
@@ -32,18 +32,6 @@ def server(serve_for_module, tmp_path_factory):
     return serve_for_module(
         *TINY, "--chat-template", template, "--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"
     )
-
-
-@pytest.fixture
-def client(server):
-    with openai_client(server) as client:
-        yield client
-
-
-@pytest.fixture
-def claude(server):
-    with anthropic_client(server) as client:
-        yield client
 
 
 def chat_prompt_tokens(server, messages):
