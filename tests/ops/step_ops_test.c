@@ -43,7 +43,7 @@ static void test_steps_join_the_slot_table(void **state)
     Array *table, *out;
     Rig *rig = open_with(*state, DTYPE_BF16, ops, &table, &out);
     int32_t page = rig->batch.limits.page_tokens;
-    Launch launch = {&rig->batch, .shape = {8, true, true, true}};
+    Launch launch = {&rig->batch, .shape = {.rows = 8, .has_short = true, .has_long = true, .has_prefix_groups = true}};
     Graph *graph = rig_capture(rig, (OpList){ops, 2}, &launch);
 
     rig_situation(rig, "the first step");
