@@ -47,10 +47,29 @@ def test_kill_while_decoding(deployment, launcher, victim):
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("victim", ["worker-1", "supervisor-0"])
-@pytest.mark.parametrize("moment", ["starting", "idle"])
-def test_kill_at_other_moments(deployment, launcher, victim, moment):
-    deployment.start(launcher, wait=moment == "idle").find(victim).kill()
+def test_kill_while_idle(deployment, launcher, victim):
+    deployment.start(launcher).find(victim).kill()
     assert 0 not in deployment.wait_gone()
+
+
+@pytest.mark.parametrize("launcher", ["local", "nodes"])
+@pytest.mark.parametrize("victim", ["worker-1", "supervisor-0"])
+def test_kill_while_starting(deployment, launcher, victim):
+    deployment.start(launcher, wait=False).find(victim).kill()
+    assert 0 not in deployment.wait_gone()
+
+
+@pytest.mark.parametrize("victim", ["worker-1", "supervisor-0"])
+def test_kill_while_mpi_starts(deployment, victim):
+    """mpirun can deadlock in PMIx_server_finalize if a rank dies while connecting to it, so it alone may be left."""
+    deployment.start("mpirun", wait=False).find(victim).kill()
+    mpirun = deployment.front.process
+    wait_until(
+        lambda: all(process.pid == mpirun.pid for process in deployment.processes()), "the ranks to end", GONE_SECONDS
+    )
+    assert mpirun.poll() != 0
+    mpirun.kill()
+    deployment.wait_gone()
 
 
 def test_kill_mpirun_itself(deployment):
