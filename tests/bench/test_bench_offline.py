@@ -6,8 +6,9 @@ import subprocess
 import pytest
 from tokenizers import Tokenizer
 
+from support.ports import free_port
 from support.programs import SLUICE
-from support.server import free_port, wait_until
+from support.server import wait_until
 
 SMALL = ("--num-prompts", 4, "--random-input-len", 12, "--random-output-len", 3, "--random-range-ratio", 1)
 TINY_MODEL = ("--load-format", "dummy", "--json-model-override-args", '{"num_hidden_layers": 1}')

@@ -7,8 +7,9 @@ import threading
 import httpx
 import psutil
 
+from support.ports import free_port
 from support.programs import BUILD
-from support.server import Server, free_port, wait_until
+from support.server import Server, wait_until
 
 KEY = "a secret that the tests' nodes share"
 GONE_SECONDS = 10

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,17 +11,12 @@ from pathlib import Path
 
 import httpx
 
+from support.ports import free_port
 from support.programs import SLUICE
 
 READY_LINE = "The server is fired up and ready to roll!"
 FAULT = re.compile(r"(?:ERROR|WARNING): \w+Sanitizer|runtime error:|Broken invariant")
 PATIENCE_SECONDS = 180
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, what, seconds=PATIENCE_SECONDS):
