@@ -6,7 +6,11 @@
 
 const char *dtype_name(DType dtype)
 {
-    static const char *const names[] = {[DTYPE_F32] = "float32", [DTYPE_F16] = "float16", [DTYPE_BF16] = "bfloat16"};
+    static const char *const names[] = {[DTYPE_F32] = "float32",
+                                        [DTYPE_F16] = "float16",
+                                        [DTYPE_BF16] = "bfloat16",
+                                        [DTYPE_E4M3] = "float8_e4m3fn",
+                                        [DTYPE_E5M2] = "float8_e5m2"};
     return names[dtype];
 }
 
@@ -47,6 +51,31 @@ static uint16_t narrow_to_bfloat(float value)
     return (uint16_t)((isnan(value) ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+static float widen_byte(uint8_t byte, DType dtype)
+{
+    if (dtype == DTYPE_E5M2)
+        return widen_half((uint16_t)(byte << 8));
+    return (byte & 0x7f) == 0x7f ? NAN : widen_half((uint16_t)((byte & 0x80) << 8 | (byte & 0x7f) << 7)) * 256;
+}
+
+static uint8_t narrow_to_byte(float value, DType dtype)
+{
+    int fraction_bits = dtype == DTYPE_E4M3 ? 3 : 2, bias = dtype == DTYPE_E4M3 ? 7 : 15,
+        lost_bits = 23 - fraction_bits;
+    float largest = dtype == DTYPE_E4M3 ? 448 : 57344;
+    uint8_t sign = signbit(value) ? 0x80 : 0;
+    if (isnan(value))
+        return sign | 0x7f;
+    Single single = {.value = fabsf(value) < largest ? fabsf(value) : largest};
+    if (single.bits >> 23 <= (uint32_t)(127 - bias)) {
+        /* Adding a number whose last place is the smallest subnormal does the rounding. */
+        Single rounder = {.bits = (uint32_t)(128 - bias + lost_bits) << 23};
+        return sign | (uint8_t)(Single){.value = single.value + rounder.value}.bits;
+    }
+    single.bits += (1u << (lost_bits - 1)) - 1 + (single.bits >> lost_bits & 1);
+    return sign | (uint8_t)((single.bits >> lost_bits) - ((127 - bias) << fraction_bits));
+}
+
 static float load(const char *at, DType dtype)
 {
     float single;
@@ -55,6 +84,8 @@ static float load(const char *at, DType dtype)
         memcpy(&single, at, sizeof single);
         return single;
     }
+    if (dtype_is_fp8(dtype))
+        return widen_byte((uint8_t)*at, dtype);
     memcpy(&narrow, at, sizeof narrow);
     return dtype == DTYPE_F16 ? widen_half(narrow) : (Single){.bits = (uint32_t)narrow << 16}.value;
 }
@@ -63,6 +94,10 @@ static void store(char *at, DType dtype, float value)
 {
     if (dtype == DTYPE_F32) {
         memcpy(at, &value, sizeof value);
+        return;
+    }
+    if (dtype_is_fp8(dtype)) {
+        *at = (char)narrow_to_byte(value, dtype);
         return;
     }
     uint16_t narrow = dtype == DTYPE_F16 ? narrow_to_half(value) : narrow_to_bfloat(value);

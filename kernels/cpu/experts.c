@@ -40,7 +40,7 @@ static Tensor expert_weight(const ExpertsOp *op, const Tensor *all, int32_t plac
 
 static Tensor reserve(char *workspace, size_t *used_bytes, int32_t rows, int32_t columns)
 {
-    Tensor tensor = {workspace ? workspace + *used_bytes : NULL, DTYPE_F32, rows, columns};
+    Tensor tensor = {workspace ? workspace + *used_bytes : NULL, DTYPE_F32, rows, .columns = columns};
     *used_bytes += ROUND_UP(tensor_bytes(&tensor), TENSOR_ALIGNMENT);
     return tensor;
 }

@@ -166,7 +166,8 @@ bool run_all_gather(Collectives *c, const Context &context, const AllGatherOp &o
 
 static bool try_collectives(Collectives &c, const Context &context, float *buffer, int floats, Error *error)
 {
-    const Tensor own = {buffer, DTYPE_F32, 1, floats}, all = {buffer + floats, DTYPE_F32, c.across.count, floats};
+    const Tensor own = {buffer, DTYPE_F32, 1, floats, {}},
+                 all = {buffer + floats, DTYPE_F32, c.across.count, floats, {}};
     if (!run_all_reduce(&c, context, own, 1, error))
         return false;
     if (c.across.count == 1)

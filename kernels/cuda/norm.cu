@@ -88,7 +88,7 @@ bool run_add_norm(const Context &context, const AddNormOp &op, int rows, Error *
 
 bool run_norm(const Context &context, const ResidualUpdate &updated, int rows, Error *error)
 {
-    const Tensor no_addend = {nullptr, updated.norm_weight->dtype, 0, 0};
+    const Tensor no_addend = {nullptr, updated.norm_weight->dtype, 0, 0, {}};
     return run_add_norm(context, {&no_addend, false, updated}, rows, error);
 }
 

@@ -4,13 +4,13 @@
 #include <stdatomic.h>
 
 #include "common/arithmetic.h"
+#include "tp_worker/weights/slice_reader.h"
 
 enum {
     READERS_MAX = 12,
     PIECE_BYTES = 8 << 20,
     PIECES_PER_READER_MIN = 4, /* fewer would not repay pinning its buffer */
     NOISE_SHIFTS = 4093,       /* random pieces start at this many places in the noise, so that they differ */
-    SHORT_ROW_BYTES = 8 << 10, /* copying one whole costs about as much as a system call */
     STAGING_BYTES = PIECE_BYTES + 4 * 4096,
 };
 
@@ -56,37 +56,14 @@ static void cut_pieces(Loader *loader)
     }
 }
 
-/* Leaves the rows in `out` as wide as the target's, with zeros in the padding. */
-static bool read_rows(const WeightSlice *slice, const StoredTensor *source, Span rows, char *out, Error *error)
-{
-    size_t value_bytes = dtype_bytes(source->dtype);
-    size_t stored_stride = slice->stored_columns * value_bytes, out_stride = slice->target_columns * value_bytes;
-    size_t row_bytes = slice->columns.count * value_bytes;
-    uint64_t offset = (uint64_t)(slice->rows.first + rows.first) * stored_stride + slice->columns.first * value_bytes;
-    if (row_bytes == stored_stride && row_bytes == out_stride)
-        return safetensors_read(source, offset, rows.count * row_bytes, out, error);
-    char run[16 * SHORT_ROW_BYTES];
-    int32_t run_rows = stored_stride <= SHORT_ROW_BYTES ? (int32_t)(sizeof run / stored_stride) : 1;
-    CHECK(run_rows > 0);
-    for (int32_t row = 0; row < rows.count; row++, offset += stored_stride, out += out_stride) {
-        size_t bytes = (MIN(run_rows, rows.count - row) - 1) * stored_stride + row_bytes;
-        if (row % run_rows == 0 && !safetensors_read(source, offset, bytes, run_rows > 1 ? run : out, error))
-            return false;
-        if (run_rows > 1)
-            memcpy(out, run + row % run_rows * stored_stride, row_bytes);
-        memset(out + row_bytes, 0, out_stride - row_bytes);
-    }
-    return true;
-}
-
 static bool stage_piece(Reader *reader, const WeightSlice *slice, const Piece *piece)
 {
     const StoredTensor *source = checkpoint_source(reader->loader->checkpoint, piece->slice);
     if (source->dtype == slice->target->dtype)
-        return read_rows(slice, source, piece->rows, reader->staging, &reader->error);
+        return slice_read_rows(slice, source, piece->rows, reader->staging, &reader->error);
     if (!reader->unconverted)
         reader->unconverted = memory_allocate(2, PIECE_BYTES);
-    if (!read_rows(slice, source, piece->rows, reader->unconverted, &reader->error))
+    if (!slice_read_rows(slice, source, piece->rows, reader->unconverted, &reader->error))
         return false;
     dtype_convert(reader->staging, slice->target->dtype, reader->unconverted, source->dtype,
                   (size_t)piece->rows.count * slice->target_columns);

@@ -64,8 +64,8 @@ bool run_expand(const LatentStep &step, Chunk chunk, Linear *linear, Error *erro
 {
     const int tokens = chunk.pages * PAGE_TOKENS;
     const DType dtype = step.op.spec.kv_dtype;
-    const Tensor latents = {step.plan.chunk_latents, dtype, tokens, LATENT_WIDTH};
-    const Tensor keys_and_values = {step.plan.keys_and_values, dtype, tokens, step.op.expansion->rows};
+    const Tensor latents = {step.plan.chunk_latents, dtype, tokens, LATENT_WIDTH, {}};
+    const Tensor keys_and_values = {step.plan.keys_and_values, dtype, tokens, step.op.expansion->rows, {}};
     LinearOp product = {};
     product.in.values = &latents;
     product.weight = step.op.expansion;
