@@ -234,7 +234,7 @@ static void measure(KernelRig *rig, const Heads *heads, const Workload *workload
     Step step = lay_out(workload, arena);
     Batch batch = store_batch(rig, &step, store_input(rig, &step, workload, arena));
     float scale = 1 / sqrtf((float)(heads->width + heads->latent.key_width));
-    AttentionSpec spec = {heads->query_heads, heads->kv_heads, heads->width, scale, dtype, heads->latent};
+    AttentionSpec spec = {heads->query_heads, heads->kv_heads, heads->width, scale, dtype, .latent = heads->latent};
     const Tensor *angles = kernel_rig_tensor(rig, DTYPE_F32, step.counts.rows, heads->width, 0);
     const Tensor *frequencies = kernel_rig_tensor(rig, DTYPE_F32, 1, heads->width / 2, 1);
     const Op attention =

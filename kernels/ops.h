@@ -10,6 +10,7 @@
 
 #include "common/expert_config.h"
 #include "common/expert_tiles.h"
+#include "kernels/mask_rules.h"
 #include "kernels/tensor.h"
 
 enum {
@@ -94,7 +95,7 @@ typedef struct {
     int32_t value_width;
 } LatentSpec;
 
-/* Causal attention, for this rank's heads. It is grouped-query unless it has a latent; if it has, the one KV head is
+/* Attention, for this rank's heads. It is grouped-query unless it has a latent; if it has, the one KV head is
  * the rotated key that all heads share. */
 typedef struct {
     int32_t query_heads;
@@ -103,6 +104,11 @@ typedef struct {
     float scale;
     DType kv_dtype;
     LatentSpec latent;
+
+    /* The variants of grouped-query attention. With all of them zero it is plain causal attention. */
+    MaskRule mask;
+    int32_t window_tokens; /* a query sees no key this far behind it, or further */
+    float soft_cap;        /* a scaled score s becomes soft_cap * tanh(s / soft_cap) */
 } AttentionSpec;
 
 static inline int32_t latent_query_width(const AttentionSpec *spec)
@@ -125,10 +131,17 @@ typedef struct {
     const Tensor *query_norm; /* [1][head_width]; both norms or neither */
     const Tensor *key_norm;
     float norm_epsilon;
-    const Tensor *rope_angles;
+    const Tensor *rope_angles; /* with NULL, nothing is rotated */
     const Tensor *kv;  /* this layer's pool: a row for each page, laid out [key, value][kv_heads][page_tokens][width] */
     const Tensor *out; /* [rows][query_heads * head_width] */
+    const Tensor *sinks; /* f32 [1][query_heads]: one more score in each head's softmax, whose value is zero */
 } AttentionOp;
+
+static inline bool attention_is_plain(const AttentionOp *op)
+{
+    return op->spec.mask == MASK_CAUSAL && !op->spec.window_tokens && op->spec.soft_cap == 0 && !op->sinks &&
+           op->rope_angles;
+}
 
 /* Norms each row's latent, rotates its shared key and the end of each query head (element 2i pairs with 2i + 1), writes
  * its entry to its page, and attends. A head's key is its key rows times the latent, followed by the shared key; its

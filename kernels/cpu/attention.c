@@ -26,7 +26,11 @@ static void rotate_and_write_row(const Routines *routines, const AttentionOp *op
         float *head = heads + i * width;
         if (norm)
             routines->rms_norm(head, head, norm->data, norm->dtype, op->norm_epsilon, spec->head_width);
-        routines->rotate(head, float_row(op->rope_angles, row), is_query ? spec->scale : 1, spec->head_width);
+        if (op->rope_angles)
+            routines->rotate(head, float_row(op->rope_angles, row), is_query ? spec->scale : 1, spec->head_width);
+        else if (is_query)
+            for (size_t column = 0; column < width; column++)
+                head[column] *= spec->scale;
     }
     int32_t index = batch->row_kv_index[row], page_tokens = batch->limits.page_tokens;
     size_t offset =
@@ -44,9 +48,13 @@ static void run_task(const CpuContext *context, const AttentionOp *op, const Bat
     Query queries[ATTEND_QUERIES];
     for (int32_t i = 0; i < query_count; i++) {
         int32_t row = sequence->first_row + (first_query + i) / group;
-        size_t column = (size_t)(kv_head * group + (first_query + i) % group) * spec->head_width;
-        queries[i] =
-            (Query){float_row(op->qkv, row) + column, float_row(op->out, row) + column, batch->row_position[row]};
+        int32_t head = kv_head * group + (first_query + i) % group, position = batch->row_position[row];
+        size_t column = (size_t)head * spec->head_width;
+        queries[i] = (Query){.query = float_row(op->qkv, row) + column,
+                             .out = float_row(op->out, row) + column,
+                             .first_token = spec->window_tokens ? MAX(position + 1 - spec->window_tokens, 0) : 0,
+                             .last_token = spec->mask == MASK_CAUSAL ? position : sequence->kv_length - 1,
+                             .sink = op->sinks ? float_row(op->sinks, 0) + head : NULL};
     }
     KvHead head = {
         .keys = head_in_page_zero(op, batch, kv_head),
@@ -56,6 +64,7 @@ static void run_task(const CpuContext *context, const AttentionOp *op, const Bat
         .page_shift = __builtin_ctz(batch->limits.page_tokens),
         .width = spec->head_width,
         .dtype = op->kv->dtype,
+        .soft_cap = spec->soft_cap,
     };
     context->routines->attend(&head, queries, query_count, (AttendScratch *)context->workspace + omp_get_thread_num());
 }

@@ -64,7 +64,7 @@ static void run_task(const CpuContext *context, const LatentAttentionOp *op, con
     for (int32_t i = 0; i < query_count; i++) {
         int32_t row = sequence->first_row + (first_query + i) / spec->query_heads;
         absorb(context->routines, op, row, (first_query + i) % spec->query_heads, scratch->absorbed[i]);
-        queries[i] = (Query){scratch->absorbed[i], scratch->absorbed[i], batch->row_position[row]};
+        queries[i] = (Query){scratch->absorbed[i], scratch->absorbed[i], .last_token = batch->row_position[row]};
     }
     KvHead entries = {
         .keys = op->kv->data,

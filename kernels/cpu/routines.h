@@ -42,12 +42,20 @@ typedef struct {
     int32_t page_shift; /* log2(page_tokens) */
     int32_t width;
     DType dtype;
+    float soft_cap; /* of its scores, or 0 */
 } KvHead;
+
+/* Bit i says whether a query sees the token at first_token + i, which is a multiple of ATTEND_BLOCK_TOKENS. */
+typedef uint64_t Sieve(const void *context, int32_t first_token);
 
 typedef struct {
     const float *query; /* already scaled */
     float *out;
-    int32_t position;
+    int32_t first_token; /* it sees these two and those between */
+    int32_t last_token;
+    const float *sink; /* a score with no value, or NULL */
+    Sieve *sieve;      /* thins out those tokens, or is NULL */
+    const void *sieve_context;
 } Query;
 
 /* A thread's working memory for `attend`, aligned to a cache line. The first four have rows as long as the head. */
@@ -58,6 +66,7 @@ typedef struct {
     float sums[ATTEND_QUERIES * ATTEND_WIDTH_MAX];
     float weight_sums[ATTEND_QUERIES][16]; /* lane by lane */
     float maxima[ATTEND_QUERIES];
+    uint64_t seen[ATTEND_QUERIES]; /* a bit for each token of the block */
 } AttendScratch;
 
 typedef struct {
@@ -86,7 +95,8 @@ typedef struct {
     /* out = matrix * in */
     void (*dot_rows)(float *out, const float *in, const Matrix *matrix);
 
-    /* Each query attends to the tokens up to its own position. Positions do not descend. `out` may be `query`. */
+    /* Reads no token before the queries' first or after their last. One that sees nothing gets zeros. `out` may be
+     * `query`. */
     void (*attend)(const KvHead *head, const Query *queries, int32_t count, AttendScratch *scratch);
 
     /* Makes each logit (logit - largest) / temperature, or -infinity from NaN. False if that leaves none finite. */

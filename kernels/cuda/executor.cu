@@ -38,6 +38,9 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
     case OP_PLAN_ATTENTION:
         return admit_attention(executor, config, op.plan_attention, needs, error);
     case OP_ATTENTION:
+        if (!attention_is_plain(&op.attention))
+            return error_set(error, ERROR_UNSUPPORTED,
+                             "The CUDA backend has only causal attention with RoPE, and no window, soft cap or sinks.");
         return admit_attention(executor, config, op.attention.spec, needs, error);
     case OP_LATENT_ATTENTION:
         return admit_attention(executor, config, op.latent_attention.spec, needs, error);

@@ -53,7 +53,8 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
     const LatentSpec *latent = &model->latent;
     int32_t rotated = model->rotated_width, entry = latent->width + rotated;
     int32_t queries = model->heads * (latent->key_width + rotated);
-    AttentionSpec spec = {model->heads, 1, rotated, 1 / sqrtf(latent->key_width + rotated), model->dtype, *latent};
+    AttentionSpec spec = {model->heads,     1, rotated, 1 / sqrtf(latent->key_width + rotated), model->dtype,
+                          .latent = *latent};
     *layer = (Layer){rig, .spec = spec};
     layer->frequencies = rig_array(rig, DTYPE_F32, 1, rotated / 2);
     layer->angles = rig_array(rig, DTYPE_F32, ROWS_MAX, rotated);

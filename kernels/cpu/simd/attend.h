@@ -1,9 +1,12 @@
 /* Attention with a running softmax, one path for decode and prefill.
  *
  * Blocks of tokens begin at fixed positions. Each is widened once for all the queries, and its keys are transposed, so
- * both products are sums of a scalar times a vector, with no sum across lanes. A token past a query's position has a
- * weight of exactly 0, so a query's bits do not depend on the queries beside it. */
+ * both products are sums of a scalar times a vector, with no sum across lanes. A token that a query does not see has
+ * a weight of exactly 0, so a query's bits do not depend on the queries beside it. A block that nobody sees is skipped.
+ */
 #pragma once
+
+#include <float.h>
 
 #include "kernels/cpu/routines.h"
 #include "kernels/cpu/simd/vector.h"
@@ -21,6 +24,7 @@ typedef struct {
     size_t stride; /* of queries, values and sums: the head's width, in whole tiles */
     int32_t first_token;
     int32_t token_count;
+    int32_t lowest_token; /* that any of the queries sees */
 } Block;
 
 INLINE size_t token_offset(const KvHead *head, int32_t token, DType dtype)
@@ -86,8 +90,8 @@ INLINE void widen_block(const Block *block, int32_t kv_length, DType dtype)
     for (int32_t first = 0; first < block->token_count; first += LANES) {
         const char *keys[LANES];
         for (int i = 0; i < LANES; i++) {
-            /* What lies past the length is never read: the last token stands in for it. */
-            int32_t token = MIN(block->first_token + first + i, kv_length - 1);
+            /* What lies outside the queries' range is never read: its nearer end stands in for it. */
+            int32_t token = MIN(MAX(block->first_token + first + i, block->lowest_token), kv_length - 1);
             size_t offset = token_offset(&head, token, dtype);
             if (token + ATTEND_BLOCK_TOKENS < kv_length)
                 prefetch_token(&head, token + ATTEND_BLOCK_TOKENS, dtype);
@@ -130,12 +134,18 @@ INLINE void product_tile(float *out, const float *keep, const float *left, size_
 static float weigh_scores(const Block *block, int32_t query, float *scores)
 {
     AttendScratch *scratch = block->scratch;
-    int32_t last_seen = block->queries[query].position - block->first_token;
-    float earlier = scratch->maxima[query];
+    uint64_t seen = scratch->seen[query];
+    float earlier = scratch->maxima[query], soft_cap = block->head->soft_cap;
     Vector masked[BLOCK_VECTORS], largest = splat(earlier);
     UNROLL
     for (int i = 0; i < BLOCK_VECTORS; i++) {
-        masked[i] = choose(lane_numbers() + i * LANES > last_seen, splat(-INFINITY), load(scores + (size_t)i * LANES));
+        masked[i] = load(scores + (size_t)i * LANES);
+        if (soft_cap > 0)
+            masked[i] = hyperbolic_tangent(masked[i] / soft_cap) * soft_cap;
+        if (seen != UINT64_MAX) {
+            Words own_bits = (uint32_t)(seen >> i * LANES) & (Words)(1 << lane_numbers());
+            masked[i] = choose(own_bits != 0, masked[i], splat(-INFINITY));
+        }
         largest = larger(masked[i], largest);
     }
     float maximum = largest_lane(largest);
@@ -155,9 +165,12 @@ INLINE void attend_tile(const Block *block, int32_t first_query, int rows)
 {
     AttendScratch *scratch = block->scratch;
     size_t stride = block->stride;
-    int32_t tokens = MIN(block->token_count, block->queries[first_query + rows - 1].position + 1 - block->first_token);
-    if (tokens <= 0)
+    uint64_t seen = 0;
+    for (int row = 0; row < rows; row++)
+        seen |= scratch->seen[first_query + row];
+    if (!seen)
         return;
+    int32_t tokens = ATTEND_BLOCK_TOKENS - __builtin_clzll(seen);
     _Alignas(64) float scores[TILE_QUERIES * ATTEND_BLOCK_TOKENS];
     float keep[TILE_QUERIES];
     for (int32_t token = 0; token < tokens; token += TILE_COLUMNS)
@@ -181,23 +194,42 @@ static void attend_block(const Block *block, int32_t query_count)
     }
 }
 
+static uint64_t tokens_seen(const Query *query, int32_t first_token)
+{
+    int32_t first = MAX(query->first_token - first_token, 0);
+    int32_t last = MIN(query->last_token - first_token, ATTEND_BLOCK_TOKENS - 1);
+    if (first > last)
+        return 0;
+    uint64_t range = (UINT64_MAX << first) & (UINT64_MAX >> (ATTEND_BLOCK_TOKENS - 1 - last));
+    return query->sieve ? range & query->sieve(query->sieve_context, first_token) : range;
+}
+
 static void attend(const KvHead *head, const Query *queries, int32_t count, AttendScratch *scratch)
 {
-    int32_t width = head->width, kv_length = queries[count - 1].position + 1;
+    int32_t width = head->width, lowest = INT32_MAX, kv_length = 0;
     size_t stride = ROUND_UP((size_t)width, TILE_COLUMNS);
     memset(scratch->sums, 0, count * stride * sizeof(float));
     memset(scratch->weight_sums, 0, count * sizeof *scratch->weight_sums);
     for (int32_t i = 0; i < count; i++) {
         memcpy(scratch->queries + i * stride, queries[i].query, width * sizeof(float));
-        scratch->maxima[i] = -INFINITY;
+        /* Finite, so that a block in which a query sees nothing leaves its sums as they are. */
+        scratch->maxima[i] = queries[i].sink ? *queries[i].sink : -FLT_MAX;
+        scratch->weight_sums[i][0] = queries[i].sink ? 1 : 0;
+        lowest = MIN(lowest, queries[i].first_token);
+        kv_length = MAX(kv_length, queries[i].last_token + 1);
     }
-    for (int32_t first = 0; first < kv_length; first += ATTEND_BLOCK_TOKENS) {
-        Block block = {head, queries, scratch, stride, first, MIN(ATTEND_BLOCK_TOKENS, kv_length - first)};
+    for (int32_t first = lowest - lowest % ATTEND_BLOCK_TOKENS; first < kv_length; first += ATTEND_BLOCK_TOKENS) {
+        uint64_t seen = 0;
+        for (int32_t i = 0; i < count; i++)
+            seen |= scratch->seen[i] = tokens_seen(&queries[i], first);
+        if (!seen)
+            continue;
+        Block block = {head, queries, scratch, stride, first, MIN(ATTEND_BLOCK_TOKENS, kv_length - first), lowest};
         WITH_DTYPE(head->dtype, widen_block, &block, kv_length);
         attend_block(&block, count);
     }
     for (int32_t i = 0; i < count; i++) {
-        float scale = 1 / sum_lanes(load(scratch->weight_sums[i]));
+        float total = sum_lanes(load(scratch->weight_sums[i])), scale = total == 0 ? 0 : 1 / total;
         for (int32_t column = 0; column < width; column += LANES)
             store_within(queries[i].out, column, width, load(scratch->sums + i * stride + column) * scale);
     }

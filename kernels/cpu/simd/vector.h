@@ -117,3 +117,10 @@ INLINE Vector exponential(Vector x)
         series = multiply_add(series, rest, splat(taylor[i]));
     return choose(x < -87.0f, splat(0), series * (Vector)(((Words)shifted + 127) << 23));
 }
+
+/* Within 2e-7, which is not relative. */
+INLINE Vector hyperbolic_tangent(Vector x)
+{
+    Vector decay = exponential(choose(x < 0, x, -x) * 2), size = (1 - decay) / (1 + decay);
+    return choose(x < 0, -size, size);
+}
