@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+#include "common/memory.h"
 #include "common/tokenizer_file.h"
 #include "common/utf8.h"
 
@@ -45,6 +46,17 @@ static bool read_strip(TokenDecoder *decoder, const Json *part, Error *error)
     return true;
 }
 
+static bool read_word_piece(TokenDecoder *decoder, const Json *part, Error *error)
+{
+    if (decoder->replaced.length || has_left_spellings(decoder))
+        return refuse_use(part, error);
+    decoder->separates_tokens = decoder->joins_punctuation = true;
+    decoder->continuing_prefix = TEXT("##");
+    decoder->leading_space = LEADING_SPACE_DROP_ONE;
+    return json_field_text(part, "prefix", &decoder->continuing_prefix, error) &&
+           json_field_bool(part, "cleanup", &decoder->joins_punctuation, error);
+}
+
 static bool read_part(void *target, const Json *part, Error *error)
 {
     TokenDecoder *decoder = target;
@@ -65,6 +77,8 @@ static bool read_part(void *target, const Json *part, Error *error)
                                 json_text(json_get(part, "content")), error);
     if (tokenizer_part_is(part, "Metaspace"))
         return read_metaspace(decoder, part, error);
+    if (tokenizer_part_is(part, "WordPiece"))
+        return read_word_piece(decoder, part, error);
     if (tokenizer_part_is(part, "Strip"))
         return read_strip(decoder, part, error);
     return tokenizer_part_refuse("decoder", part, error);
@@ -75,6 +89,7 @@ bool token_decoder_read(TokenDecoder *decoder, const Json *description, Arena *a
     *decoder = (TokenDecoder){
         .replaced = TEXT(""),
         .replacement = TEXT(""),
+        .continuing_prefix = TEXT(""),
         .separates_tokens = !description,
         .leading_space = description ? LEADING_SPACE_KEPT : LEADING_SPACE_DROP_ONE,
     };
@@ -82,6 +97,7 @@ bool token_decoder_read(TokenDecoder *decoder, const Json *description, Arena *a
         return false;
     decoder->replaced = arena_text(arena, decoder->replaced);
     decoder->replacement = arena_text(arena, decoder->replacement);
+    decoder->continuing_prefix = arena_text(arena, decoder->continuing_prefix);
     return true;
 }
 
@@ -108,6 +124,15 @@ static bool is_byte_token(Text spelling)
            isxdigit((unsigned char)spelling.bytes[3]) && isxdigit((unsigned char)spelling.bytes[4]);
 }
 
+static bool joins_previous_word(Text spelling)
+{
+    static const char *const openings[] = {".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re"};
+    for (size_t i = 0; i < COUNT_OF(openings); i++)
+        if (text_starts_with(spelling, text_of(openings[i])))
+            return true;
+    return false;
+}
+
 void token_decoder_append(const TokenDecoder *decoder, Text spelling, TextBuffer *bytes)
 {
     if (decoder->is_byte_level) {
@@ -118,7 +143,9 @@ void token_decoder_append(const TokenDecoder *decoder, Text spelling, TextBuffer
         text_buffer_append_byte(bytes, (char)strtol(spelling.bytes + 3, NULL, 16));
         return;
     }
-    if (decoder->separates_tokens)
+    if (decoder->continuing_prefix.length && text_starts_with(spelling, decoder->continuing_prefix))
+        spelling = text_slice(spelling, decoder->continuing_prefix.length, spelling.length);
+    else if (decoder->separates_tokens && !(decoder->joins_punctuation && joins_previous_word(spelling)))
         text_buffer_append_byte(bytes, ' ');
     size_t start = 0;
     for (size_t at; decoder->replaced.length && (at = text_find(spelling, decoder->replaced, start)) != TEXT_NOT_FOUND;

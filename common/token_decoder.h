@@ -18,7 +18,9 @@ typedef struct {
     bool is_byte_level;
     bool has_byte_fallback;
     bool is_fused;
-    bool separates_tokens; /* with a space, which is what having no decoder means */
+    bool separates_tokens;  /* with a space, which is what having no decoder means */
+    Text continuing_prefix; /* WordPiece: a token with it gets no such space; empty for other decoders */
+    bool joins_punctuation; /* nor then does one that begins with a full stop, a comma or the like */
     LeadingSpace leading_space;
 } TokenDecoder;
 

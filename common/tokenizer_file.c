@@ -41,6 +41,18 @@ bool tokenizer_part_refuse(const char *role, const Json *part, Error *error)
     return error_set(error, ERROR_UNSUPPORTED, "The %s \"%.*s\" is not supported.", role, TEXT_ARGUMENTS(type));
 }
 
+/* The oldest files give no type, but each model has a member that the others lack. */
+ModelType tokenizer_model_type(const Json *model)
+{
+    static const char *const names[][2] = {[MODEL_BPE] = {"BPE", "merges"},
+                                           [MODEL_WORD_PIECE] = {"WordPiece", "max_input_chars_per_word"},
+                                           [MODEL_UNIGRAM] = {"Unigram", "unk_id"}};
+    for (ModelType type = MODEL_BPE; type <= MODEL_UNIGRAM; type++)
+        if (json_get(model, "type") ? tokenizer_part_is(model, names[type][0]) : json_has(model, names[type][1]))
+            return type;
+    return MODEL_UNKNOWN;
+}
+
 /* The bytes that are not printable are 0x00 to 0x20, 0x7f to 0xa0, and 0xad, in that order. */
 enum {
     FIRST_STAND_IN = 0x100,

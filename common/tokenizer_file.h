@@ -18,6 +18,15 @@ bool tokenizer_part_is(const Json *part, const char *type);
 /* Always fails, with a message that names the part's role and type. */
 bool tokenizer_part_refuse(const char *role, const Json *part, Error *error);
 
+typedef enum {
+    MODEL_UNKNOWN,
+    MODEL_BPE,
+    MODEL_WORD_PIECE,
+    MODEL_UNIGRAM,
+} ModelType;
+
+ModelType tokenizer_model_type(const Json *model);
+
 /* Byte-level vocabularies spell each byte as a printable character: itself if it is one, else one from U+0100 up. */
 enum {
     BYTE_ALPHABET_END = 0x144,

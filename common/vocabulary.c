@@ -166,12 +166,31 @@ static int64_t id_of(const Json *value)
     return json_kind(value) == JSON_INTEGER ? json_integer(value) : TOKEN_NONE;
 }
 
+/* Pairs of a spelling and a score, in the order of their ids. */
+static bool read_scored_pieces(Vocabulary *vocabulary, const Json *entries, Error *error)
+{
+    if (json_kind(entries) != JSON_ARRAY)
+        return error_set(error, ERROR_BAD_REQUEST, "model.vocab must be an array, not %s.", json_kind_name(entries));
+    for (size_t id = 0; id < json_count(entries); id++) {
+        const Json *entry = json_at(entries, id);
+        Text spelling = json_text(json_at(entry, 0));
+        if (!spelling.length || !json_is_number(json_at(entry, 1)))
+            return error_set(error, ERROR_BAD_REQUEST, "model.vocab[%zu] must be a piece and its score.", id);
+        if (!check_free_id(vocabulary, (int64_t)id, spelling, error))
+            return false;
+        define_token(vocabulary, (int32_t)id, spelling)->is_in_model = true;
+    }
+    return true;
+}
+
 static bool read_model(Vocabulary *vocabulary, const Json *model, Error *error)
 {
-    /* The oldest files give no type, and only BPE has merges. */
-    if (!tokenizer_part_is(model, "BPE") && (json_get(model, "type") || !json_get(model, "merges")))
+    ModelType type = tokenizer_model_type(model);
+    if (type == MODEL_UNKNOWN)
         return tokenizer_part_refuse("tokenizer model", model, error);
     const Json *entries = json_get(model, "vocab");
+    if (type == MODEL_UNIGRAM)
+        return read_scored_pieces(vocabulary, entries, error);
     if (json_kind(entries) != JSON_OBJECT)
         return error_set(error, ERROR_BAD_REQUEST, "model.vocab must be an object, not %s.", json_kind_name(entries));
 

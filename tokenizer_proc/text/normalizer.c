@@ -1,17 +1,17 @@
 #include "tokenizer_proc/text/normalizer.h"
 
-#include <utf8proc.h>
-
 #include "common/arena.h"
 #include "common/memory.h"
 #include "common/tokenizer_file.h"
-#include "common/utf8.h"
+#include "tokenizer_proc/text/character_map.h"
+#include "tokenizer_proc/text/character_rules.h"
 #include "tokenizer_proc/text/characters.h"
 #include "tokenizer_proc/text/normal_form.h"
 
 typedef enum {
     STEP_NORMAL_FORM,
-    STEP_LOWERCASE,
+    STEP_CHARACTERS,
+    STEP_MAP,
     STEP_PREPEND,
     STEP_REPLACE,
     STEP_STRIP,
@@ -20,6 +20,8 @@ typedef enum {
 typedef struct {
     StepKind kind;
     NormalForm form;
+    CharacterRule *rule;
+    CharacterMap *map;
     Pattern *pattern;
     Text text; /* the prefix or the replacement */
     bool strips_left;
@@ -31,6 +33,38 @@ struct Normalizer {
     Arena arena;
 };
 
+static void add_rule_if(Normalizer *normalizer, bool is_wanted, CharacterRule *rule)
+{
+    if (is_wanted)
+        array_push(&normalizer->steps, (Step){.kind = STEP_CHARACTERS, .rule = rule});
+}
+
+static bool read_bert_steps(Normalizer *normalizer, const Json *part, Error *error)
+{
+    bool cleans = true, spaces_ideographs = true, lowercases = true;
+    if (!json_field_bool(part, "clean_text", &cleans, error) ||
+        !json_field_bool(part, "handle_chinese_chars", &spaces_ideographs, error) ||
+        !json_field_bool(part, "lowercase", &lowercases, error))
+        return false;
+    bool drops_accents = lowercases;
+    if (!json_field_bool(part, "strip_accents", &drops_accents, error))
+        return false;
+    add_rule_if(normalizer, cleans, character_clean);
+    add_rule_if(normalizer, spaces_ideographs, character_space_ideographs);
+    if (drops_accents)
+        array_push(&normalizer->steps, (Step){.kind = STEP_NORMAL_FORM});
+    add_rule_if(normalizer, drops_accents, character_drop_accents);
+    add_rule_if(normalizer, lowercases, character_lowercase);
+    return true;
+}
+
+static bool read_map(Normalizer *normalizer, const Json *part, Error *error)
+{
+    CharacterMap *map = character_map_create(json_text(json_get(part, "precompiled_charsmap")), error);
+    array_push(&normalizer->steps, (Step){.kind = STEP_MAP, .map = map});
+    return map != NULL;
+}
+
 static bool read_step(void *target, const Json *part, Error *error)
 {
     static const struct {
@@ -41,12 +75,17 @@ static bool read_step(void *target, const Json *part, Error *error)
         {"NFD", {.kind = STEP_NORMAL_FORM}},
         {"NFKC", {.kind = STEP_NORMAL_FORM, .form = {.composes = true, .is_compatible = true}}},
         {"NFKD", {.kind = STEP_NORMAL_FORM, .form = {.is_compatible = true}}},
-        {"Lowercase", {.kind = STEP_LOWERCASE}},
+        {"Lowercase", {.kind = STEP_CHARACTERS, .rule = character_lowercase}},
+        {"StripAccents", {.kind = STEP_CHARACTERS, .rule = character_drop_marks}},
         {"Prepend", {.kind = STEP_PREPEND}},
         {"Replace", {.kind = STEP_REPLACE}},
         {"Strip", {.kind = STEP_STRIP}},
     };
     Normalizer *normalizer = target;
+    if (tokenizer_part_is(part, "BertNormalizer"))
+        return read_bert_steps(normalizer, part, error);
+    if (tokenizer_part_is(part, "Precompiled"))
+        return read_map(normalizer, part, error);
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         if (!tokenizer_part_is(part, known[i].type))
             continue;
@@ -76,23 +115,13 @@ void normalizer_destroy(Normalizer *normalizer)
 {
     if (!normalizer)
         return;
-    for (size_t i = 0; i < normalizer->steps.count; i++)
+    for (size_t i = 0; i < normalizer->steps.count; i++) {
         pattern_destroy(normalizer->steps.items[i].pattern);
+        character_map_destroy(normalizer->steps.items[i].map);
+    }
     free(normalizer->steps.items);
     arena_release(&normalizer->arena);
     free(normalizer);
-}
-
-static void append_lowercase(Text text, TextBuffer *out)
-{
-    const int32_t dotted_capital_i = 0x130, dot_above = 0x307; /* the one letter that becomes two characters */
-    for (size_t at = 0; at < text.length;) {
-        int32_t character;
-        at += utf8_decode(text.bytes + at, text.length - at, &character);
-        utf8_append(out, utf8proc_tolower(character));
-        if (character == dotted_capital_i)
-            utf8_append(out, dot_above);
-    }
 }
 
 static bool append_replaced(const Step *step, PatternScratch *scratch, Text text, TextBuffer *out, Error *error)
@@ -124,8 +153,11 @@ bool normalizer_apply(const Normalizer *normalizer, NormalizerScratch *scratch, 
         case STEP_NORMAL_FORM:
             normal_form_append(step->form, *text, out);
             break;
-        case STEP_LOWERCASE:
-            append_lowercase(*text, out);
+        case STEP_CHARACTERS:
+            character_rule_append(step->rule, *text, out);
+            break;
+        case STEP_MAP:
+            character_map_append(step->map, *text, out);
             break;
         case STEP_PREPEND:
             text_buffer_append(out, step->text);

@@ -8,6 +8,7 @@
 #include "tokenizer_proc/text/recent_characters.h"
 
 #define GPT2_WORDS "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#define PUNCTUATION "[\\p{P}!-/:-@\\[-`{-~]"
 #define WORD_CHARACTERS "\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{200c}\\x{200d}"
 
 enum {
@@ -128,9 +129,12 @@ static bool read_step(void *target, const Json *part, Error *error)
         return add_regex_split(pre_tokenizer, json_is_true(json_get(part, "individual_digits")) ? "\\p{N}" : "\\p{N}+",
                                MATCH_ISOLATED, error);
     if (tokenizer_part_is(part, "Punctuation"))
-        return add_regex_split(pre_tokenizer, "[\\p{P}!-/:-@\\[-`{-~]", (Behavior)behavior, error);
+        return add_regex_split(pre_tokenizer, PUNCTUATION, (Behavior)behavior, error);
     if (tokenizer_part_is(part, "WhitespaceSplit"))
         return add_regex_split(pre_tokenizer, "\\s+", MATCH_REMOVED, error);
+    if (tokenizer_part_is(part, "BertPreTokenizer"))
+        return add_regex_split(pre_tokenizer, "\\s+", MATCH_REMOVED, error) &&
+               add_regex_split(pre_tokenizer, PUNCTUATION, MATCH_ISOLATED, error);
     if (tokenizer_part_is(part, "Whitespace"))
         return add_split(pre_tokenizer,
                          pattern_from_regex(TEXT("[" WORD_CHARACTERS "]+|[^" WORD_CHARACTERS "\\s]+"), error),

@@ -6,8 +6,8 @@
 /* Empty when zeroed. */
 typedef struct {
     ARRAY(NamedToken) named;
-    TokenIds before; /* a prompt's own tokens */
-    TokenIds after;
+    TokenFrame single;
+    TokenFrame pair;
 } SpecialTokens;
 
 /* Reads the roles in tokenizer_config.json and special_tokens_map.json, either of which may be NULL, and adds their

@@ -1,4 +1,4 @@
-/* The stages, in order: added tokens, the normalizer, normalized added tokens, the pre-tokenizer, BPE. */
+/* The stages, in order: added tokens, the normalizer, normalized added tokens, the pre-tokenizer, the model. */
 #include "tokenizer_proc/text/tokenizer.h"
 
 #include "common/tokenizer_file.h"
@@ -9,6 +9,8 @@
 #include "tokenizer_proc/text/normalizer.h"
 #include "tokenizer_proc/text/pre_tokenizer.h"
 #include "tokenizer_proc/text/special_tokens.h"
+#include "tokenizer_proc/text/unigram.h"
+#include "tokenizer_proc/text/word_piece.h"
 
 enum {
     TEXT_BYTES_MAX = 1 << 28,
@@ -23,7 +25,9 @@ struct Tokenizer {
     Normalizer *normalizer;
     AddedTokens *normalized_tokens;
     PreTokenizer *pre_tokenizer;
-    Bpe *bpe;
+    Bpe *bpe; /* one of these three is set */
+    WordPiece *word_piece;
+    Unigram *unigram;
 };
 
 /* One call's state. */
@@ -40,7 +44,7 @@ static Encoder encoder_start(const Tokenizer *tokenizer, TokenIds *ids, Error *e
     return (Encoder){
         .tokenizer = tokenizer,
         .normalizing.patterns = pattern_scratch_create(),
-        .merging = bpe_borrow_scratch(tokenizer->bpe),
+        .merging = tokenizer->bpe ? bpe_borrow_scratch(tokenizer->bpe) : NULL,
         .ids = ids,
         .error = error,
     };
@@ -51,7 +55,8 @@ static void encoder_release(Encoder *encoder)
     pattern_scratch_destroy(encoder->normalizing.patterns);
     text_buffer_release(&encoder->normalizing.buffers[0]);
     text_buffer_release(&encoder->normalizing.buffers[1]);
-    bpe_return_scratch(encoder->tokenizer->bpe, encoder->merging);
+    if (encoder->merging)
+        bpe_return_scratch(encoder->tokenizer->bpe, encoder->merging);
 }
 
 static bool index_added_tokens(Tokenizer *tokenizer, Error *error)
@@ -73,6 +78,18 @@ static bool index_added_tokens(Tokenizer *tokenizer, Error *error)
     return ok;
 }
 
+static bool read_model(Tokenizer *tokenizer, const Json *model, Error *error)
+{
+    ModelType type = tokenizer_model_type(model);
+    if (type == MODEL_WORD_PIECE)
+        tokenizer->word_piece = word_piece_create(model, tokenizer->vocabulary, error);
+    else if (type == MODEL_UNIGRAM)
+        tokenizer->unigram = unigram_create(model, tokenizer->vocabulary, error);
+    else
+        tokenizer->bpe = bpe_create(model, tokenizer->vocabulary, error);
+    return tokenizer->word_piece || tokenizer->unigram || tokenizer->bpe;
+}
+
 static bool read_stages(Tokenizer *tokenizer, const Json *file, Error *error)
 {
     tokenizer->vocabulary = vocabulary_create(file, tokenizer->config, error);
@@ -86,8 +103,7 @@ static bool read_stages(Tokenizer *tokenizer, const Json *file, Error *error)
     tokenizer->pre_tokenizer = pre_tokenizer_create(json_get(file, "pre_tokenizer"), error);
     if (!tokenizer->pre_tokenizer)
         return false;
-    tokenizer->bpe = bpe_create(json_get(file, "model"), tokenizer->vocabulary, error);
-    return tokenizer->bpe && index_added_tokens(tokenizer, error) &&
+    return read_model(tokenizer, json_get(file, "model"), error) && index_added_tokens(tokenizer, error) &&
            special_tokens_read_frame(&tokenizer->special, json_get(file, "post_processor"), tokenizer->config, error);
 }
 
@@ -111,6 +127,8 @@ void tokenizer_destroy(Tokenizer *tokenizer)
     if (!tokenizer)
         return;
     bpe_destroy(tokenizer->bpe);
+    word_piece_destroy(tokenizer->word_piece);
+    unigram_destroy(tokenizer->unigram);
     pre_tokenizer_destroy(tokenizer->pre_tokenizer);
     added_tokens_destroy(tokenizer->normalized_tokens);
     normalizer_destroy(tokenizer->normalizer);
@@ -141,7 +159,13 @@ static bool encode_around(Encoder *encoder, const AddedTokens *tokens, Text text
 static void encode_word(void *target, Text word)
 {
     Encoder *encoder = target;
-    bpe_encode(encoder->tokenizer->bpe, encoder->merging, word, encoder->ids);
+    const Tokenizer *tokenizer = encoder->tokenizer;
+    if (tokenizer->word_piece)
+        word_piece_encode(tokenizer->word_piece, word, encoder->ids);
+    else if (tokenizer->unigram)
+        unigram_encode(tokenizer->unigram, word, encoder->ids);
+    else
+        bpe_encode(tokenizer->bpe, encoder->merging, word, encoder->ids);
 }
 
 static bool encode_normalized(Encoder *encoder, Text text, bool is_first)
@@ -172,13 +196,18 @@ bool tokenizer_encode(const Tokenizer *tokenizer, Text text, bool add_special_to
     if (!utf8_is_valid(text))
         return error_set(error, ERROR_BAD_REQUEST, "The text is not valid UTF-8.");
     if (add_special_tokens)
-        append_ids(ids, &tokenizer->special.before);
+        append_ids(ids, &tokenizer->special.single.before);
     Encoder encoder = encoder_start(tokenizer, ids, error);
     bool ok = encode_around(&encoder, tokenizer->raw_tokens, text, true, encode_raw);
     encoder_release(&encoder);
     if (add_special_tokens)
-        append_ids(ids, &tokenizer->special.after);
+        append_ids(ids, &tokenizer->special.single.after);
     return ok;
+}
+
+const TokenFrame *tokenizer_frame(const Tokenizer *tokenizer, bool is_pair)
+{
+    return is_pair ? &tokenizer->special.pair : &tokenizer->special.single;
 }
 
 void tokenizer_decode(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,

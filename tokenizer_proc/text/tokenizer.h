@@ -1,4 +1,4 @@
-/* A model's tokenizer, read from its tokenizer.json: byte-level or byte-fallback BPE, with Hugging Face's ids.
+/* A model's tokenizer, read from its tokenizer.json: BPE, WordPiece or Unigram, with Hugging Face's ids.
  * Every function may be called from several threads at once. */
 #pragma once
 
@@ -28,6 +28,18 @@ void tokenizer_destroy(Tokenizer *tokenizer);
 /* Appends to `ids`. `add_special_tokens` adds what the model wants around a plain prompt, such as BOS; pass false for
  * a rendered chat template. Special tokens written in the text are always recognized. Broken UTF-8 is an error. */
 bool tokenizer_encode(const Tokenizer *tokenizer, Text text, bool add_special_tokens, TokenIds *ids, Error *error);
+
+/* What goes around one text or two, for a caller that encodes them without special tokens. */
+typedef struct {
+    TokenIds before;
+    TokenIds between; /* empty for one text */
+    TokenIds after;
+    /* The second text has the token type 1, and so has all from between.items[first_of_second_type] on. */
+    bool has_second_type;
+    size_t first_of_second_type;
+} TokenFrame;
+
+const TokenFrame *tokenizer_frame(const Tokenizer *tokenizer, bool is_pair);
 
 /* Appends valid UTF-8 to `out`: what a Detokenizer with no prompt gives for the same ids. */
 void tokenizer_decode(const Tokenizer *tokenizer, const int32_t *ids, size_t count, bool skip_special_tokens,
