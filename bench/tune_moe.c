@@ -99,12 +99,13 @@ static bool read_shape(ExpertLayerShape *shape, DType *dtype, const char *model,
     if (!expert_config_check_parts(experts, options->ep_size, options->tp_size, error))
         return false;
     *dtype = config.dtype == DTYPE_F32 ? DTYPE_BF16 : config.dtype;
-    *shape = (ExpertLayerShape){.hidden_width = config.hidden_width,
-                                .width = ROUND_UP(DIVIDE_UP(experts->width, options->tp_size / options->ep_size), 8),
-                                .experts = experts->routing.experts,
-                                .held_experts = experts->routing.experts / options->ep_size,
-                                .chosen = experts->routing.chosen,
-                                .shared_experts = options->ep_size > 1 ? 0 : experts->shared_count};
+    *shape =
+        (ExpertLayerShape){.hidden_width = config.hidden_width,
+                           .width = ROUND_UP(DIVIDE_UP(experts->width, options->tp_size / options->ep_size), 8),
+                           .experts = experts->routing.experts,
+                           .held_experts = experts->routing.experts / options->ep_size,
+                           .chosen = experts->routing.chosen,
+                           .shared_experts = config.has_mlp_bias || options->ep_size > 1 ? 0 : experts->shared_count};
     return true;
 }
 
@@ -112,7 +113,7 @@ int bench_tune_moe_main(int count, char **arguments)
 {
     int32_t cases_run = 0;
     KernelSettings settings = {.device = "cuda", .backend.device_shares = 1, .cases_run = &cases_run};
-    Options options = {.tp_size = 1, .ep_size = 1, .dtype = "auto"};
+    Options options = {.tp_size = 1, .ep_size = 1, .dtype = "auto", .dry_run = true};
     const char *model = NULL, *folder = ".";
     const BenchFlag table[] = {
         {"model|model-path", "A folder with the model's config.json.", .string = &model},

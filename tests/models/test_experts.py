@@ -14,6 +14,7 @@ VARIANTS = {
         "deepseek-v2",
         {"topk_method": "group_limited_greedy", "num_experts_per_tok": 3, "routed_scaling_factor": 4.0},
     ),
+    "shared-biases": ("deepseek-v2", {"mlp_bias": True}),
     "groups-by-two": ("deepseek-v3", {"n_routed_experts": 16, "num_experts_per_tok": 5, "norm_topk_prob": False}),
 }
 

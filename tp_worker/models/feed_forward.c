@@ -73,8 +73,9 @@ static void mixture(Builder *b, const ModelConfig *config, int32_t layer, Stream
 {
     const ExpertConfig *experts = &config->experts;
     const Names *names = experts->style == EXPERTS_MIXTRAL ? &MIXTRAL_NAMES : &USUAL_NAMES;
-    /* Shared experts ride along with the routed ones, unless --ep would have every run repeat them. */
-    bool is_shared_apart = experts->shared_count > 0 && config->expert_parts > 1;
+    /* Shared experts ride along with the routed ones, unless they have biases or --ep would have every run repeat them.
+     */
+    bool is_shared_apart = experts->shared_count > 0 && (config->has_mlp_bias || config->expert_parts > 1);
     ExpertsOp op = {.routing = experts->routing, .shared_experts = is_shared_apart ? 0 : experts->shared_count};
     declare_experts(b, config, names, layer, &op);
     op.tuning = shared_tuning(b->model, &op);
