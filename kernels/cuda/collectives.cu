@@ -222,6 +222,13 @@ Collectives *collectives_join(const Context &context, const BackendConfig &confi
     Peers *peers = config.peers;
     const double timeout_seconds = config.join_timeout_seconds;
     const int shard_count = MAX(config.shard_count, 1), shard_ranks = peers->count / shard_count;
+    if (context.deterministic && MAX(shard_count, shard_ranks) > 2) {
+        error_set(error, ERROR_UNSUPPORTED,
+                  "--enable-deterministic-inference cannot hold for sums over %d GPUs, since NCCL's order of addition "
+                  "depends on the batch. Use --tp 1 or 2, with --dp for more GPUs.",
+                  MAX(shard_count, shard_ranks));
+        return nullptr;
+    }
     Collectives joining = {};
     joining.shard = {nullptr, peers->rank % shard_ranks, shard_ranks};
     joining.across = {nullptr, peers->rank / shard_ranks, shard_count};
