@@ -64,6 +64,12 @@ class Transcript:
         return torch.maximum((self.logprobs - expected).abs(), (best - expected) * self.is_output)
 
 
+def chooses_experts(model):
+    """Whether a token takes only some of the experts. The first of a router's dimensions is their number."""
+    routers = [weight for name, weight in model.named_parameters() if name.endswith((".gate.weight", ".router.weight"))]
+    return any(model.config.num_experts_per_tok < len(router) for router in routers)
+
+
 def assert_matches(server, folder, lengths=PROMPT_LENGTHS):
     """A float32 server must agree outright. Any other must be about as close as Transformers is in the same type."""
     dtype = getattr(torch, server.get("/server_info").json()["dtype"].replace("auto", "bfloat16"))
@@ -73,7 +79,7 @@ def assert_matches(server, folder, lengths=PROMPT_LENGTHS):
         assert errors.max() < FLOAT32_TOLERANCE
     else:
         noise = (transcript.scores(load_reference(folder, dtype))[0] - transcript.scores(truth)[0]).abs()
-        if any(".experts." in name for name, _ in truth.named_parameters()):
+        if chooses_experts(truth):
             # Rounding flips a near tie between experts at a few tokens, and at other ones on each side.
             assert errors.median() < 1.5 * noise.median()
             assert errors.quantile(0.9) < 1.5 * noise.quantile(0.9)

@@ -16,6 +16,19 @@ def test_split(serve, checkpoint, finest_dtype, family):
     assert_matches(serve("--tp", 2, "--gpu-id-step", 0, "--dtype", finest_dtype, model=folder), folder)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [("--tp", 2), ("--tp", 2, "--dp", 2, "--enable-dp-attention", "--enable-two-batch-overlap")],
+    ids=["tp", "shards"],
+)
+def test_every_position_of_a_long_prompt(serve, tmp_path, finest_dtype, flags):
+    """Every token takes every expert, so rounding flips no choice. CUDA expands the latents of a prompt this long."""
+    routing = {"n_routed_experts": 4, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+    folder = write_checkpoint(tmp_path, "deepseek-v3", max_position_embeddings=1024, **routing)
+    server = serve(*flags, "--gpu-id-step", 0, "--dtype", finest_dtype, model=folder)
+    assert_matches(server, folder, lengths=(1, 17, 700))
+
+
 @pytest.mark.parametrize("query_rank", [None, 40])
 def test_biases_and_other_widths(serve, tmp_path, finest_dtype, query_rank):
     widths = {"kv_lora_rank": 72, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "v_head_dim": 40, "head_dim": 16}
