@@ -91,6 +91,7 @@ typedef struct {
     const char *dist_init_addr;
     double dist_timeout;     /* seconds */
     double watchdog_timeout; /* seconds */
+    int32_t max_restarts;
 
     /* Logs and metrics */
     const char *log_level;

@@ -18,6 +18,7 @@ typedef struct {
 
     int32_t instance; /* schedulers and workers */
     int32_t instance_count;
+    int32_t life; /* how often the instance has been restarted */
     int32_t rank; /* workers */
     int32_t rank_count;
 
@@ -31,5 +32,5 @@ typedef struct {
     Address peers;   /* rank 0 binds it, and the instance's other ranks connect, unless MPI joins them */
 
     int http_listener; /* the tokenizer process: the public socket, already listening */
-    int ready_pipe;    /* the tokenizer process writes one byte here once it serves; -1 for none */
+    int supervisor;    /* the tokenizer process: a socket for notices (common/notice.h) */
 } Topology;

@@ -61,6 +61,7 @@ bool child_start(Child *child, const Pb__Assignment *assignment, int32_t rank_co
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
         return error_set(error, ERROR_SYSTEM, "Cannot make a socket pair: %s.", strerror(errno));
+    *child = (Child){.instance = assignment->role == PB__ASSIGNMENT__ROLE__TOKENIZER ? -1 : assignment->instance};
     char *title = title_of(assignment, rank_count);
     int status = spawn(&child->pid, title, ends[1], assignment);
     close(ends[1]);
@@ -112,6 +113,12 @@ void child_signal(const Child *child, int signal)
 {
     if (child->pid)
         kill(child->pid, signal);
+}
+
+void child_dismiss(Child *child)
+{
+    child->is_dismissed = true;
+    child_signal(child, SIGKILL);
 }
 
 void child_finish(Child *child, int64_t deadline_ns)

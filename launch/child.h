@@ -9,11 +9,19 @@
 
 #define CHILD_TITLE_PREFIX "sluice::"
 
+enum {
+    /* A process that loses a peer can be quicker to exit than that peer is to finish dying. After this pause, one that
+     * a signal killed can be named as the likelier cause, and the others have logged what they know. */
+    CHILD_SETTLE_MICROSECONDS = 100000,
+};
+
 typedef struct {
     char description[64]; /* "worker-3 (pid 4711)" */
     pid_t pid;            /* 0 before it starts and once it has been reaped */
     int status;           /* as waitpid gives it */
     int channel;
+    int32_t instance;  /* -1 for the tokenizer process */
+    bool is_dismissed; /* how it ends is no news */
 } Child;
 
 /* Starts the process for `assignment`, which inherits the listeners named there. It waits for an order. */
@@ -27,5 +35,6 @@ bool child_check_status(const Child *child, Error *error);
 
 /* These do nothing to a child that is not running. */
 void child_signal(const Child *child, int signal);
+void child_dismiss(Child *child); /* kills it, and does not wait */
 /* Kills the child unless it ends by the deadline, and reaps it. */
 void child_finish(Child *child, int64_t deadline_ns);

@@ -7,6 +7,7 @@
 #include "common/clock.h"
 #include "common/memory.h"
 #include "launch/network.h"
+#include "proto/message.h"
 
 #define HEARTBEAT_NS NS_PER_SECOND
 
@@ -22,6 +23,7 @@ typedef struct {
     int32_t peer;
     int64_t heard_ns;
     Arena introduction; /* holds its join or its roster */
+    Arena news;         /* holds its instances */
 } Peer;
 
 struct Cluster {
@@ -79,8 +81,10 @@ void cluster_close(Cluster *cluster)
     if (!cluster)
         return;
     link_close(cluster->link);
-    for (size_t i = 0; i < cluster->peers.count; i++)
+    for (size_t i = 0; i < cluster->peers.count; i++) {
         arena_release(&cluster->peers.items[i].introduction);
+        arena_release(&cluster->peers.items[i].news);
+    }
     free(cluster->peers.items);
     free(cluster);
 }
@@ -110,6 +114,14 @@ void cluster_fail(Cluster *cluster, const char *reason)
     snprintf(cluster->reason, sizeof cluster->reason, "%s", reason);
     cluster->report.reason = cluster->reason;
     cluster_advance(cluster, NODE_STATE(FAILED));
+}
+
+void cluster_report_instances(Cluster *cluster, Pb__InstanceReport **instances, size_t count)
+{
+    cluster->report.instances = instances;
+    cluster->report.n_instances = count;
+    if (count)
+        tell_all(cluster);
 }
 
 void cluster_wait(Cluster *cluster, int descriptor, int64_t deadline_ns)
@@ -154,12 +166,23 @@ static Peer *admit(Cluster *cluster, int32_t number, const Pb__NodeReport *repor
     return &cluster->peers.items[cluster->peers.count - 1];
 }
 
+static void keep_instances(Peer *peer, const Pb__NodeReport *report)
+{
+    arena_reset(&peer->news);
+    Pb__InstanceReport **copies = ARENA_ARRAY(&peer->news, Pb__InstanceReport *, report->n_instances);
+    for (size_t i = 0; i < report->n_instances; i++)
+        copies[i] = message_copy(&peer->news, &report->instances[i]->base);
+    peer->contact.instances = copies;
+    peer->contact.instance_count = report->n_instances;
+}
+
 /* Takes over `arena` if the report has parts to keep. */
 static bool take_report(Peer *peer, const Pb__NodeReport *report, Arena *arena, Error *error)
 {
     Contact *contact = &peer->contact;
     peer->heard_ns = clock_now_ns();
     contact->state = MAX(contact->state, MIN(report->state, NODE_STATE(FAILED)));
+    keep_instances(peer, report);
     if ((report->join || report->roster) && !contact->join && !contact->roster) {
         contact->join = report->join;
         contact->roster = report->roster;

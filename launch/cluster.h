@@ -21,6 +21,8 @@ NodeState cluster_own_state(const Cluster *cluster);
 void cluster_advance(Cluster *cluster, NodeState state);
 void cluster_start(Cluster *cluster, Pb__Roster *roster);
 void cluster_fail(Cluster *cluster, const char *reason);
+/* Tells the contacts, now and in every later report. The list is borrowed until the next call. */
+void cluster_report_instances(Cluster *cluster, Pb__InstanceReport **instances, size_t count);
 
 /* Waits for a report, input on `descriptor` (-1 for none), the deadline, or the time for a heartbeat. */
 void cluster_wait(Cluster *cluster, int descriptor, int64_t deadline_ns);
@@ -34,8 +36,10 @@ void cluster_outlast_node_0(Cluster *cluster, int64_t deadline_ns);
 typedef struct {
     int32_t rank;
     NodeState state;
-    const Pb__Join *join;     /* of a node other than 0 */
-    const Pb__Roster *roster; /* of node 0, once it has sent one */
+    const Pb__Join *join;                 /* of a node other than 0 */
+    const Pb__Roster *roster;             /* of node 0, once it has sent one */
+    Pb__InstanceReport *const *instances; /* from its last report */
+    size_t instance_count;
 } Contact;
 
 /* The nodes heard from, in the order of their first reports. */

@@ -1,6 +1,5 @@
 #include "launch/role.h"
 
-#include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/prctl.h>
@@ -84,6 +83,7 @@ static Topology topology_of(const Pb__Assignment *assignment, const Options *opt
         .tokenizer_folder = assignment->tokenizer_folder,
         .instance = assignment->instance,
         .instance_count = options_instance_count(options),
+        .life = assignment->life,
         .rank = assignment->rank,
         .rank_count = options->tp_size,
         .device_index = assignment->device_index,
@@ -94,7 +94,7 @@ static Topology topology_of(const Pb__Assignment *assignment, const Options *opt
         .workers = address_of(assignment->workers),
         .peers = address_of(assignment->peers),
         .http_listener = assignment->http_listener,
-        .ready_pipe = -1,
+        .supervisor = -1,
     };
 }
 
@@ -145,7 +145,7 @@ static bool run_role(const Pb__Assignment *assignment, const Options *options, M
         return run_worker(options, &topology, job, error);
     if (assignment->role == PB__ASSIGNMENT__ROLE__SCHEDULER)
         return scheduler_proc_run(options, &topology, error);
-    topology.ready_pipe = fcntl(CHANNEL, F_DUPFD_CLOEXEC, 0);
+    topology.supervisor = CHANNEL;
     return tokenizer_proc_run(options, &topology, error);
 }
 

@@ -141,12 +141,6 @@ static bool agree_on_roster(Launch *launch, Error *error)
     return launch->plan.roster != NULL;
 }
 
-static void close_listener(const Pb__Listener *listener)
-{
-    if (listener)
-        close(listener->descriptor);
-}
-
 static bool start_processes(Launch *launch, Error *error)
 {
     Plan *plan = &launch->plan;
@@ -170,9 +164,9 @@ static bool start_processes(Launch *launch, Error *error)
             !child_assign(child, &assignments[i], error))
             return false;
     }
-    close_listener(launch->member.front);
-    close_listener(launch->member.workers);
-    close_listener(launch->member.peers);
+    supervised->assignments = assignments;
+    if (launch->member.front)
+        close(launch->member.front->descriptor);
     if (launch->node.rank == 0) {
         supervised->tokenizer = &supervised->children[supervised->child_count - 1];
         close(plan->http_listener);
@@ -213,7 +207,7 @@ int serve(const Options *options, int count, char **arguments)
         .member = PB__MEMBER__INIT,
         .join = PB__JOIN__INIT,
         .plan = {options, &launch.node, &launch.meeting, .common = PB__ASSIGNMENT__INIT, .http_listener = -1},
-        .supervised = {.node = &launch.node, .on_ready = announce, .context = &launch},
+        .supervised = {.options = options, .node = &launch.node, .on_ready = announce, .context = &launch},
     };
     launch.plan.common.n_arguments = (size_t)count;
     launch.plan.common.arguments = arguments;

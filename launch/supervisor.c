@@ -6,13 +6,13 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/signalfd.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
 #include "common/memory.h"
+#include "launch/restarts.h"
 #include "tokenizer_proc/tokenizer_proc.h"
 
 #define NEVER INT64_MAX
@@ -21,7 +21,6 @@
 
 enum {
     EXIT_SECONDS = 30, /* for all processes to end once the first has */
-    SETTLE_MICROSECONDS = 100000,
 };
 
 static const int stop_signals[] = {SIGTERM, SIGINT, SIGUSR1, SIGHUP};
@@ -29,7 +28,8 @@ static const int stop_signals[] = {SIGTERM, SIGINT, SIGUSR1, SIGHUP};
 typedef struct {
     Supervised given;
     int signals;
-    int events; /* signals and the tokenizer's word that it is ready, as one descriptor */
+    int events; /* signals and the tokenizer's notices, as one descriptor */
+    Restarts *restarts;
     bool has_served;
     bool was_interrupted;
     int64_t cut_off_ns; /* stop then, whatever is still running */
@@ -106,6 +106,7 @@ static void advance(Supervisor *supervisor, NodeState state)
 static void start_serving(Supervisor *supervisor)
 {
     supervisor->has_served = true;
+    restarts_allow(supervisor->restarts);
     advance(supervisor, NODE_STATE(SERVING));
     supervisor->given.on_ready(supervisor->given.context);
 }
@@ -160,15 +161,20 @@ static void obey_signal(Supervisor *supervisor, int signal)
     drain(supervisor);
 }
 
-static void read_events(Supervisor *supervisor)
+static bool read_notices(Supervisor *supervisor, Error *error)
 {
-    struct epoll_event events[2];
-    epoll_wait(supervisor->events, events, COUNT_OF(events), 0);
-
     const Child *tokenizer = supervisor->given.tokenizer;
-    if (tokenizer && state_of(supervisor) == NODE_STATE(STARTING) &&
-        recv(tokenizer->channel, &(char){0}, 1, MSG_DONTWAIT) == 1)
-        start_serving(supervisor);
+    for (Notice notice; tokenizer && tokenizer->pid && notice_receive(tokenizer->channel, &notice);) {
+        if (notice.kind != NOTICE_SERVING && !restarts_take_notice(supervisor->restarts, &notice, error))
+            return false;
+        if (notice.kind == NOTICE_SERVING && state_of(supervisor) == NODE_STATE(STARTING))
+            start_serving(supervisor);
+    }
+    return true;
+}
+
+static void read_signals(Supervisor *supervisor)
+{
     for (struct signalfd_siginfo signal; read(supervisor->signals, &signal, sizeof signal) == sizeof signal;)
         if (signal.ssi_signo != SIGCHLD)
             obey_signal(supervisor, (int)signal.ssi_signo);
@@ -179,12 +185,14 @@ static bool reap_children(Supervisor *supervisor, Error *error)
 {
     for (size_t i = 0; i < supervisor->given.child_count; i++) {
         Child *child = &supervisor->given.children[i];
-        if (!child_reap(child))
+        if (!child_reap(child) || child->is_dismissed)
             continue;
-        if (!child_check_status(child, error))
+        if (child_check_status(child, error)) {
+            drain(supervisor);
+            expect_exits_within(supervisor, EXIT_SECONDS);
+        } else if (child == supervisor->given.tokenizer || !restarts_take_death(supervisor->restarts, child, error)) {
             return false;
-        drain(supervisor);
-        expect_exits_within(supervisor, EXIT_SECONDS);
+        }
     }
     return true;
 }
@@ -218,35 +226,48 @@ static bool all_have_ended(const Supervisor *supervisor, Error *straggler)
     return true;
 }
 
+/* An instance that was restarting has missed the order to shut down, and nobody is left for it to serve. */
+static bool is_restarting_in_vain(const Supervisor *supervisor)
+{
+    const Child *tokenizer = supervisor->given.tokenizer;
+    return tokenizer && !tokenizer->pid && !restarts_are_over(supervisor->restarts, &(Error){0});
+}
+
 static bool watch(Supervisor *supervisor, Error *error)
 {
     for (;;) {
-        read_events(supervisor);
-        bool nodes_are_well = cluster_exchange(supervisor->given.cluster, error);
-        if (nodes_are_well)
+        struct epoll_event events[2];
+        epoll_wait(supervisor->events, events, COUNT_OF(events), 0);
+        bool is_well = read_notices(supervisor, error);
+        read_signals(supervisor);
+        is_well = is_well && cluster_exchange(supervisor->given.cluster, error);
+        if (is_well)
             follow_other_nodes(supervisor);
         if (clock_now_ns() >= supervisor->cut_off_ns)
             return true;
-        if (!nodes_are_well || !reap_children(supervisor, error))
+        if (!is_well || !reap_children(supervisor, error))
             return false;
-        if (all_have_ended(supervisor, error))
+        if (is_restarting_in_vain(supervisor))
+            return true;
+        if (!restarts_advance(supervisor->restarts, error))
+            return false;
+        if (all_have_ended(supervisor, error) && restarts_are_over(supervisor->restarts, error))
             return true;
         if (clock_now_ns() >= supervisor->exit_deadline_ns)
             return false;
-        cluster_wait(supervisor->given.cluster, supervisor->events,
-                     MIN(supervisor->cut_off_ns, supervisor->exit_deadline_ns));
+        int64_t deadline_ns = MIN(supervisor->cut_off_ns, supervisor->exit_deadline_ns);
+        int64_t restarts_due_ns = restarts_deadline_ns(supervisor->restarts);
+        cluster_wait(supervisor->given.cluster, supervisor->events, MIN(deadline_ns, restarts_due_ns));
     }
 }
 
-/* A process that loses a peer can be quicker to exit than that peer is to finish dying. One that a signal killed is the
- * likelier cause. The pause also lets the others log what they know. */
 static void find_first_cause(Supervisor *supervisor, Error *error)
 {
-    usleep(SETTLE_MICROSECONDS);
+    usleep(CHILD_SETTLE_MICROSECONDS);
     for (size_t i = 0; i < supervisor->given.child_count; i++) {
         Child *child = &supervisor->given.children[i];
         child_reap(child);
-        if (WIFSIGNALED(child->status)) {
+        if (!child->is_dismissed && WIFSIGNALED(child->status)) {
             child_check_status(child, error);
             return;
         }
@@ -264,7 +285,8 @@ static void end_children(const Supervised *given, bool has_clients)
 
 bool supervisor_run(const Supervised *supervised, Error *error)
 {
-    Supervisor supervisor = {.given = *supervised, .cut_off_ns = NEVER, .exit_deadline_ns = NEVER};
+    Supervisor supervisor = {
+        .given = *supervised, .restarts = restarts_create(supervised), .cut_off_ns = NEVER, .exit_deadline_ns = NEVER};
     bool ok = open_events(&supervisor, error) && watch(&supervisor, error);
     if (!ok) {
         find_first_cause(&supervisor, error);
@@ -275,6 +297,7 @@ bool supervisor_run(const Supervised *supervised, Error *error)
     /* mpirun kills all ranks as soon as one exits, and node 0 may still be telling its clients. */
     if (supervised->node->uses_mpi && supervised->node->rank != 0)
         cluster_outlast_node_0(supervised->cluster, clock_now_ns() + FAREWELL_NS);
+    restarts_destroy(supervisor.restarts);
     close(supervisor.events);
     close(supervisor.signals);
     return ok;

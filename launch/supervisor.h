@@ -2,17 +2,20 @@
  * request.
  *
  * SIGTERM, SIGINT, SIGUSR1 or SIGHUP, on any node, drains the whole deployment; a second SIGINT cuts that short. The
- * death of any process, on any node, ends all the others. */
+ * death of a scheduler or a worker restarts its instance (restarts.h). Any other ends all processes, on every node. */
 #pragma once
 
+#include "common/options.h"
 #include "launch/child.h"
 #include "launch/cluster.h"
 #include "launch/probe_server.h"
 
 typedef struct {
+    const Options *options;
     const Node *node;
     Cluster *cluster;
     Child *children;
+    Pb__Assignment *assignments; /* for each child; their listeners stay open, for restarts */
     size_t child_count;
     Child *tokenizer;    /* among the children on node 0; otherwise NULL */
     ProbeServer *probes; /* or NULL */

@@ -17,7 +17,7 @@
 #include "proto/message.h"
 
 enum {
-    PROTOCOL_VERSION = 2,
+    PROTOCOL_VERSION = 3,
     LINGER_MS = 500,
     RECONNECT_MS = 20,
     WAIT_LINKS_MAX = 8,
@@ -28,6 +28,7 @@ enum {
 typedef struct __attribute__((packed)) {
     uint8_t mark;
     int32_t number;
+    int32_t life;
     uint64_t incarnation;
 } Identity;
 
@@ -80,12 +81,12 @@ static bool bind_socket(const Link *link, int listener, Error *error)
     return true;
 }
 
-static bool connect_socket(const Link *link, int32_t own_number, Error *error)
+static bool connect_socket(const Link *link, int32_t own_number, int32_t life, Error *error)
 {
     uint64_t incarnation;
     if (getentropy(&incarnation, sizeof incarnation) != 0)
         return socket_error(link, "draw an identity for", error);
-    Identity identity = {IDENTITY_MARK, own_number, incarnation};
+    Identity identity = {IDENTITY_MARK, own_number, life, incarnation};
     if (zmq_setsockopt(link->socket, ZMQ_ROUTING_ID, &identity, sizeof identity) != 0 ||
         zmq_connect(link->socket, link->endpoint) != 0)
         return socket_error(link, "connect to", error);
@@ -105,8 +106,13 @@ Link *link_bind(const Address *address, int32_t peer_count, Error *error)
 
 Link *link_connect(const Address *address, int32_t own_number, Error *error)
 {
+    return link_connect_again(address, own_number, 0, error);
+}
+
+Link *link_connect_again(const Address *address, int32_t own_number, int32_t life, Error *error)
+{
     Link *link = NEW(Link);
-    if (open_socket(link, address, ZMQ_DEALER, error) && connect_socket(link, own_number, error))
+    if (open_socket(link, address, ZMQ_DEALER, error) && connect_socket(link, own_number, life, error))
         return link;
     link_close(link);
     return NULL;
@@ -253,6 +259,12 @@ static size_t read_last_frame(const Link *link, zmq_msg_t *frame, Error *error)
     return count;
 }
 
+static bool is_outlived(const Link *link, const Identity *sender)
+{
+    return sender->mark == IDENTITY_MARK && sender->number >= 0 && sender->number < link->peer_count &&
+           sender->life < link->peers[sender->number].life;
+}
+
 static bool recognize(Link *link, const Identity *sender, Error *error)
 {
     if (sender->mark != IDENTITY_MARK)
@@ -261,7 +273,7 @@ static bool recognize(Link *link, const Identity *sender, Error *error)
         return error_set(error, ERROR_BAD_REQUEST, "A peer at %s claims number %d, but they run from 0 to %d.",
                          link->endpoint, sender->number, link->peer_count - 1);
     Identity *known = &link->peers[sender->number];
-    if (known->mark && known->incarnation != sender->incarnation)
+    if (known->mark && known->life == sender->life && known->incarnation != sender->incarnation)
         return error_set(error, ERROR_BAD_REQUEST, "Two peers at %s claim number %d.", link->endpoint, sender->number);
     *known = *sender;
     return true;
@@ -275,13 +287,17 @@ static LinkStatus refuse_parts(const Link *link, Error *error)
 
 static LinkStatus receive_as_binder(Link *link, zmq_msg_t *frame, int32_t *peer, Error *error)
 {
-    LinkStatus status = read_frame(link, frame, error);
-    if (status != LINK_RECEIVED)
-        return status;
-    Identity sender = {0};
-    if (zmq_msg_size(frame) == sizeof sender)
-        memcpy(&sender, zmq_msg_data(frame), sizeof sender);
-    size_t part_count = read_last_frame(link, frame, error);
+    Identity sender;
+    size_t part_count;
+    do {
+        LinkStatus status = read_frame(link, frame, error);
+        if (status != LINK_RECEIVED)
+            return status;
+        sender = (Identity){0};
+        if (zmq_msg_size(frame) == sizeof sender)
+            memcpy(&sender, zmq_msg_data(frame), sizeof sender);
+        part_count = read_last_frame(link, frame, error);
+    } while (is_outlived(link, &sender));
     if (!recognize(link, &sender, error))
         return LINK_FAILED;
     *peer = sender.number;

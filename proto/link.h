@@ -31,6 +31,9 @@ typedef enum {
 Link *link_bind(const Address *address, int32_t peer_count, Error *error);
 /* May be called before the other side binds; messages wait until it has. */
 Link *link_connect(const Address *address, int32_t own_number, Error *error);
+/* For a peer that was restarted `life` times. Once the binder hears from it, it takes the place of its earlier lives,
+ * and whatever is still to come from those is dropped. */
+Link *link_connect_again(const Address *address, int32_t own_number, int32_t life, Error *error);
 /* Gives queued messages a moment to leave. */
 void link_close(Link *link);
 

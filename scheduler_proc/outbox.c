@@ -51,7 +51,7 @@ void outbox_add_control_result(Outbox *outbox, uint64_t id, bool ok, const char 
 
 bool outbox_is_empty(const Outbox *outbox)
 {
-    return !outbox->outputs.count && !outbox->control_results.count && !outbox->loads.count;
+    return !outbox->outputs.count && !outbox->control_results.count && !outbox->loads.count && !outbox->started.count;
 }
 
 Pb__FromScheduler outbox_message(const Outbox *outbox)
@@ -63,12 +63,14 @@ Pb__FromScheduler outbox_message(const Outbox *outbox)
     message.n_control_results = outbox->control_results.count;
     message.loads = outbox->loads.items;
     message.n_loads = outbox->loads.count;
+    message.started = outbox->started.items;
+    message.n_started = outbox->started.count;
     return message;
 }
 
 void outbox_clear(Outbox *outbox)
 {
-    outbox->outputs.count = outbox->control_results.count = outbox->loads.count = 0;
+    outbox->outputs.count = outbox->control_results.count = outbox->loads.count = outbox->started.count = 0;
     arena_reset(&outbox->arena);
 }
 
@@ -77,5 +79,6 @@ void outbox_release(Outbox *outbox)
     free(outbox->outputs.items);
     free(outbox->control_results.items);
     free(outbox->loads.items);
+    free(outbox->started.items);
     arena_release(&outbox->arena);
 }

@@ -8,6 +8,7 @@ typedef struct {
     ARRAY(Pb__Output *) outputs;
     ARRAY(Pb__ControlResult *) control_results;
     ARRAY(Pb__Load *) loads; /* borrowed */
+    ARRAY(uint64_t) started;
 } Outbox;
 
 /* A new Output, with whatever the request has yet to tell about its time in the queues. */

@@ -15,6 +15,17 @@ static Pb__Sampling *copy_sampling(Arena *arena, Pb__Sampling sampling, int32_t 
     return copy;
 }
 
+/* It then waits as a preempted request does. */
+static void resume(Request *request, const Pb__Resume *progress)
+{
+    for (size_t i = 0; i < progress->n_output; i++)
+        array_push(&request->tokens, progress->output[i]);
+    request->has_run = request->has_reported = true;
+    request->preemptions = request->reported_preemptions = progress->preemptions;
+    request->scores_end = progress->scores_end;
+    request->hidden_states_end = progress->hidden_states_end;
+}
+
 Request *request_create(const Pb__Submit *submit, int32_t vocabulary_size)
 {
     Request *request = NEW(Request);
@@ -27,6 +38,8 @@ Request *request_create(const Pb__Submit *submit, int32_t vocabulary_size)
     request->sampling = copy_sampling(&request->arena, *submit->sampling, vocabulary_size);
     request->scoring = submit->scoring ? message_copy(&request->arena, &submit->scoring->base) : NULL;
     request->has_grammar = submit->sampling->grammar != NULL;
+    if (submit->resume)
+        resume(request, submit->resume);
     return request;
 }
 

@@ -102,6 +102,7 @@ static void send_prepare(const Request *request, Pb__Grammar *grammar)
     message.prepares = (Pb__Prepare *[]){&prepare};
     message.n_prepares = 1;
     state_tell_shard(request->shard, &message);
+    array_push(&request->shard->scheduler->outbox.started, request->id);
 }
 
 static bool take_submit(Scheduler *scheduler, const Pb__Submit *submit, Error *error)

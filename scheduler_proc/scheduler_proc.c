@@ -93,12 +93,13 @@ static bool send_start(Loop *loop, const Handshake *handshake, Error *error)
     return check_sends(loop, error);
 }
 
-static bool send_ready(Loop *loop, int32_t instance, Pb__Capacity *capacity, Error *error)
+static bool send_ready(Loop *loop, const Topology *topology, Pb__Capacity *capacity, Error *error)
 {
     Pb__Build build = link_build();
     Pb__Ready ready = PB__READY__INIT;
     ready.build = &build;
-    ready.instance = instance;
+    ready.instance = topology->instance;
+    ready.life = topology->life;
     ready.capacity = capacity;
     ready.request_tokens_max = scheduler_request_tokens_max(loop->scheduler);
     Pb__FromScheduler message = PB__FROM_SCHEDULER__INIT;
@@ -114,7 +115,7 @@ static bool start(Loop *loop, const Options *options, const Topology *topology, 
     if (ok) {
         SchedulerOutlet outlet = {loop, send_to_workers, send_to_front};
         loop->scheduler = scheduler_create(options, handshake.agreed->capacity, topology->rank_count, outlet);
-        ok = send_ready(loop, topology->instance, handshake.agreed->capacity, error);
+        ok = send_ready(loop, topology, handshake.agreed->capacity, error);
     }
     handshake_release(&handshake);
     return ok;
@@ -176,7 +177,7 @@ static bool serve(Loop *loop, Error *error)
 bool scheduler_proc_run(const Options *options, const Topology *topology, Error *error)
 {
     Loop loop = {.workers = link_bind(&topology->workers, topology->rank_count, error)};
-    loop.front = loop.workers ? link_connect(&topology->front, topology->instance, error) : NULL;
+    loop.front = loop.workers ? link_connect_again(&topology->front, topology->instance, topology->life, error) : NULL;
     bool ok = loop.front && start(&loop, options, topology, error) && serve(&loop, error);
     scheduler_destroy(loop.scheduler);
     link_close(loop.workers);

@@ -58,6 +58,7 @@ void state_start(Shard *shard, Request *request, PrefixMatch match)
 {
     stop_waiting(shard, request);
     request->state = REQUEST_RUNNING;
+    array_push(&shard->scheduler->outbox.started, request->id);
     enqueue(&shard->running, request);
     request->slot = shard->free_slots.items[--shard->free_slots.count];
     request->admitted_tokens = request_known_tokens(request);

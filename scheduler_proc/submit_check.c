@@ -3,6 +3,7 @@
 #include <float.h>
 #include <math.h>
 
+#include "common/arithmetic.h"
 #include "common/limits.h"
 
 static bool check_range(const char *name, double value, double least, double most, Error *error)
@@ -76,10 +77,23 @@ static bool check_scoring(const Pb__Scoring *scoring, int32_t vocabulary_size, E
                        PB__SCORING__HIDDEN_STATES__ALL, error);
 }
 
+static bool check_resume(const Pb__Submit *submit, int32_t vocabulary_size, Error *error)
+{
+    const Pb__Resume *resume = submit->resume;
+    double positions = (double)(submit->n_prompt + resume->n_output);
+    return check_range("The length of the output so far", resume->n_output, 0, MAX(submit->max_new_tokens - 1, 0),
+                       error) &&
+           check_tokens("The output so far", resume->output, resume->n_output, vocabulary_size, error) &&
+           check_range("The end of the scores so far", resume->scores_end, 0, positions, error) &&
+           check_range("The end of the hidden states so far", resume->hidden_states_end, 0, positions, error) &&
+           check_range("The number of preemptions", resume->preemptions, 0, INT32_MAX / 2, error);
+}
+
 bool submit_check(const Pb__Submit *submit, int32_t vocabulary_size, int32_t request_tokens_max, Error *error)
 {
     return check_length(submit, request_tokens_max, error) &&
            check_tokens("The input", submit->prompt, submit->n_prompt, vocabulary_size, error) &&
            check_sampling(submit->sampling, vocabulary_size, error) &&
+           (!submit->resume || check_resume(submit, vocabulary_size, error)) &&
            (!submit->scoring || check_scoring(submit->scoring, vocabulary_size, error));
 }

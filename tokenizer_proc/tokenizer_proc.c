@@ -8,6 +8,7 @@
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
+#include "common/notice.h"
 #include "tokenizer_proc/api/failure.h"
 #include "tokenizer_proc/api/parameters.h"
 #include "tokenizer_proc/api/service.h"
@@ -114,8 +115,7 @@ static void begin_serving(Process *process)
         return;
     process->service.model = &process->model;
     process->service.state = SERVICE_SERVING;
-    int ready_pipe = process->topology->ready_pipe;
-    if (ready_pipe >= 0 && write(ready_pipe, "", 1) != 1)
+    if (!notice_send(process->topology->supervisor, &(Notice){.kind = NOTICE_SERVING}))
         log_warning("Cannot tell the launcher that the server is ready: %s.", strerror(errno));
 }
 

@@ -156,7 +156,10 @@ static const Flag parallelism_flags[] = {
     {STRING(dist_init_addr, "dist-init-addr nccl-init-addr"), .help = "HOST:PORT of node 0, where the nodes meet."},
     {SECONDS(dist_timeout, "dist-timeout"), .initial = "600", .help = "Seconds to wait for the other nodes."},
     {SECONDS(watchdog_timeout, "watchdog-timeout"), .initial = "300",
-     .help = "Seconds that one step may take before the server gives up."},
+     .help = "Seconds that one step may take before its instance counts as crashed."},
+    {INTEGER(max_restarts, "max-restarts", 0, 1000000), .initial = "5", .shared = true,
+     .help = "Restarts of one instance before the server gives up; 10 minutes of serving start the count afresh. With "
+             "0, a crash ends the server."},
     {0},
 };
 

@@ -19,6 +19,11 @@ VICTIMS = [(launcher, victim) for launcher in LAUNCHERS for victim in [*CHILDREN
 ]
 
 
+def start_without_restarts(deployment, launcher, *flags):
+    """mpirun has none in any case."""
+    return deployment.start(launcher, flags=flags if launcher == "mpirun" else ("--max-restarts", 0, *flags))
+
+
 def assert_ended(stream):
     stream.join(GONE_SECONDS)
     assert not stream.is_alive()
@@ -32,7 +37,7 @@ def assert_finished(stream):
 
 @pytest.mark.parametrize(("launcher", "victim"), VICTIMS)
 def test_kill_while_decoding(deployment, launcher, victim):
-    stream = Stream(deployment.start(launcher).front)
+    stream = Stream(start_without_restarts(deployment, launcher).front)
     process = deployment.find(victim)
     process.kill()
     assert 0 not in deployment.wait_gone()
@@ -48,14 +53,14 @@ def test_kill_while_decoding(deployment, launcher, victim):
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("victim", ["worker-1", "supervisor-0"])
 def test_kill_while_idle(deployment, launcher, victim):
-    deployment.start(launcher).find(victim).kill()
+    start_without_restarts(deployment, launcher).find(victim).kill()
     assert 0 not in deployment.wait_gone()
 
 
 @pytest.mark.parametrize("launcher", ["local", "nodes"])
 @pytest.mark.parametrize("victim", ["worker-1", "supervisor-0"])
 def test_kill_while_starting(deployment, launcher, victim):
-    deployment.start(launcher, wait=False).find(victim).kill()
+    deployment.start(launcher, flags=("--max-restarts", 0), wait=False).find(victim).kill()
     assert 0 not in deployment.wait_gone()
 
 
@@ -106,7 +111,7 @@ def test_silent_node_ends_the_others(deployment, frozen):
 
 @pytest.mark.parametrize("launcher", ["nodes", "mpirun"])
 def test_stalled_rank_is_named_and_ends_every_node(deployment, launcher):
-    stream = Stream(deployment.start(launcher, flags=("--watchdog-timeout", 3)).front)
+    stream = Stream(start_without_restarts(deployment, launcher, "--watchdog-timeout", 3).front)
     deployment.find("worker-1").suspend()
     assert 0 not in deployment.wait_gone()
     assert re.search(r"Step \d+ stalled: ranks? (0, )?1 did not report", deployment.log)
@@ -115,7 +120,7 @@ def test_stalled_rank_is_named_and_ends_every_node(deployment, launcher):
 
 
 def test_stalled_scheduler_is_named_and_ends_the_server(deployment):
-    stream = Stream(deployment.start("local", flags=("--watchdog-timeout", 3)).front)
+    stream = Stream(start_without_restarts(deployment, "local", "--watchdog-timeout", 3).front)
     deployment.find("scheduler-0").suspend()
     deployment.front.wait_for_log("Scheduler 0 has work, and has said nothing for 23 s")
     assert 0 not in deployment.wait_gone()

@@ -23,10 +23,11 @@ static void reply_with_text(Call *call, const char *text)
 
 static void serve_health(Call *call)
 {
-    if (engine_is_stalled(call->service->engine))
-        refuse(call, ERROR_UNAVAILABLE, "A replica has work, and has not finished a step for 20 seconds.");
-    else
+    Error error;
+    if (engine_check_health(call->service->engine, &error))
         reply_with_text(call, "");
+    else
+        call_fail(call, &error);
 }
 
 const Endpoint health_endpoint = {.act = serve_health};
@@ -35,7 +36,7 @@ const Endpoint health_endpoint = {.act = serve_health};
 static void serve_health_generate(Call *call)
 {
     const Engine *engine = call->service->engine;
-    if (engine_is_stalled(engine) || engine_is_busy(engine)) {
+    if (!engine_check_health(engine, &(Error){0}) || !engine_can_be_probed(engine)) {
         serve_health(call);
         return;
     }

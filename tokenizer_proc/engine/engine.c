@@ -1,80 +1,13 @@
+/* The engine's events: messages from the schedulers, notices from the supervisor, and the watch for silence. */
 #include "tokenizer_proc/engine/engine.h"
 
-#include <inttypes.h>
-#include <sys/queue.h>
-
 #include "common/clock.h"
-#include "common/memory.h"
-#include "proto/link.h"
-#include "tokenizer_proc/engine/router.h"
-#include "tokenizer_proc/limits.h"
+#include "common/notice.h"
+#include "tokenizer_proc/engine/state.h"
 
 enum {
-    OUTBOX_BYTES_MAX = 4 << 20, /* a scheduler reads a whole message between two steps */
     STALL_SECONDS = 20,
     WATCH_PERIOD_SECONDS = 5,
-};
-
-/* An id is a serial number times OPEN_SEQUENCES_MAX plus a row of Engine.sequences, so it finds its row directly and
- * a late Output cannot reach the row's next owner. */
-typedef struct {
-    uint64_t id; /* 0 in a free row */
-    int32_t replica;
-    int32_t tokens;
-    OutputReceiver *receiver;
-    void *context;
-} Sequence;
-
-typedef struct PendingControl {
-    uint64_t id;
-    Pb__Control__Kind kind;
-    int32_t missing_answers;
-    char *refusal;
-    ControlReceiver *receiver;
-    void *context;
-    LIST_ENTRY(PendingControl) links;
-} PendingControl;
-
-typedef struct {
-    bool is_ready;
-    TextBuffer outbox; /* packed ToScheduler messages, which protobuf reads as one when they are joined */
-} Instance;
-
-typedef struct {
-    ReplicaStatus status;
-    int64_t heard_ns; /* or when it was given work while idle, if that is later */
-
-    int64_t window_start_ns; /* for tokens_per_second */
-    uint64_t window_start_tokens;
-    uint64_t logged_steps;
-} Replica;
-
-struct Engine {
-    const Options *options;
-    EngineHandler handler;
-    Link *link;
-    struct event *on_input;
-    struct event *on_output;
-    struct event *on_watch;
-    Error send_error;
-    bool has_failed;
-    Arena message_arena;
-    Arena status_arena;
-
-    int32_t instance_count;
-    int32_t ready_count;
-    Instance *instances;
-
-    int32_t shard_count; /* of each instance */
-    int32_t replica_count;
-    Replica *replicas;
-    Backlog *backlogs;
-    Router *router;
-
-    uint64_t serial;
-    ARRAY(Sequence) sequences;
-    ARRAY(uint32_t) free_rows;
-    LIST_HEAD(, PendingControl) controls;
 };
 
 static void fail(Engine *engine, const Error *error)
@@ -86,243 +19,57 @@ static void fail(Engine *engine, const Error *error)
     engine->handler.failed(engine->handler.context, error);
 }
 
-static void send_outbox(Engine *engine, int32_t instance)
-{
-    TextBuffer *outbox = &engine->instances[instance].outbox;
-    if (outbox->length && !engine->send_error.kind)
-        link_send_bytes(engine->link, instance, outbox->bytes, outbox->length, &engine->send_error);
-    text_buffer_truncate(outbox, 0);
-}
-
-static void post(Engine *engine, int32_t instance, const Pb__ToScheduler *message)
-{
-    TextBuffer *outbox = &engine->instances[instance].outbox;
-    pb__to_scheduler__pack(message, (uint8_t *)text_buffer_extend(outbox, pb__to_scheduler__get_packed_size(message)));
-    if (outbox->length > OUTBOX_BYTES_MAX)
-        send_outbox(engine, instance);
-    event_active(engine->on_output, 0, 0);
-}
-
 static void on_output(evutil_socket_t descriptor, short events, void *context)
 {
     (void)descriptor, (void)events;
     Engine *engine = context;
-    for (int32_t instance = 0; instance < engine->instance_count; instance++)
-        send_outbox(engine, instance);
-    if (engine->send_error.kind)
-        fail(engine, &engine->send_error);
-    else if (link_has_input(engine->link))
+    for (int32_t instance = 0; instance < engine->instance_count; instance++) {
+        instances_send(engine, instance);
+        Error *error = &engine->instances[instance].send_error;
+        if (error->kind == ERROR_UNAVAILABLE) {
+            error_write_prefix(error, "Scheduler %d is lost", instance);
+            instances_report_fault(engine, instance, error);
+        } else if (error->kind) {
+            fail(engine, error);
+        }
+    }
+    if (!engine->has_failed && link_has_input(engine->link))
         event_active(engine->on_input, EV_READ, 0);
 }
 
-static Sequence *find_sequence(Engine *engine, uint64_t id)
+static bool take_loads(Engine *engine, int32_t instance, const Pb__FromScheduler *message, Error *error)
 {
-    size_t row = id % OPEN_SEQUENCES_MAX;
-    return id && row < engine->sequences.count && engine->sequences.items[row].id == id ? &engine->sequences.items[row]
-                                                                                        : NULL;
-}
-
-static Sequence *add_sequence(Engine *engine)
-{
-    if (!engine->free_rows.count) {
-        CHECK(engine->sequences.count < OPEN_SEQUENCES_MAX);
-        array_push(&engine->free_rows, (uint32_t)engine->sequences.count);
-        array_push(&engine->sequences, (Sequence){0});
-    }
-    uint32_t row = engine->free_rows.items[--engine->free_rows.count];
-    engine->sequences.items[row].id = ++engine->serial * OPEN_SEQUENCES_MAX + row;
-    return &engine->sequences.items[row];
-}
-
-static void forget_sequence(Engine *engine, Sequence *sequence)
-{
-    engine->backlogs[sequence->replica].sequences--;
-    engine->backlogs[sequence->replica].tokens -= sequence->tokens;
-    array_push(&engine->free_rows, (uint32_t)(sequence->id % OPEN_SEQUENCES_MAX));
-    sequence->id = 0;
-}
-
-static void start_window(Replica *replica, int64_t now_ns)
-{
-    replica->window_start_ns = now_ns;
-    replica->window_start_tokens = replica->status.load.tokens_generated;
-}
-
-int32_t engine_submit(Engine *engine, Pb__Submit *submit, int32_t pinned, OutputReceiver *receiver, void *context)
-{
-    RoutedPrompt prompt = {submit->prompt, submit->n_prompt,
-                           (Text){(const char *)submit->cache_salt.data, submit->cache_salt.len}};
-    int32_t replica = router_place(engine->router, prompt, engine->backlogs, pinned);
-    Sequence *sequence = add_sequence(engine);
-    *sequence = (Sequence){sequence->id, replica, (int32_t)prompt.count + submit->max_new_tokens, receiver, context};
-    submit->id = sequence->id;
-
-    engine->backlogs[replica].tokens += sequence->tokens;
-    if (engine->backlogs[replica].sequences++ == 0) {
-        engine->replicas[replica].heard_ns = clock_now_ns();
-        start_window(&engine->replicas[replica], engine->replicas[replica].heard_ns);
-    }
-
-    Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
-    message.n_submits = 1;
-    message.submits = &submit;
-    submit->shard = replica % engine->shard_count;
-    post(engine, replica / engine->shard_count, &message);
-    return replica;
-}
-
-void engine_cancel(Engine *engine, uint64_t id)
-{
-    Sequence *sequence = find_sequence(engine, id);
-    if (!sequence)
-        return;
-    Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
-    message.n_cancels = 1;
-    message.cancels = &id;
-    post(engine, sequence->replica / engine->shard_count, &message);
-    forget_sequence(engine, sequence);
-}
-
-static uint64_t post_control(Engine *engine, Pb__Control *control)
-{
-    control->id = ++engine->serial;
-    Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
-    message.n_controls = 1;
-    message.controls = &control;
-    for (int32_t instance = 0; instance < engine->instance_count; instance++)
-        if (engine->instances[instance].is_ready)
-            post(engine, instance, &message);
-    return control->id;
-}
-
-void engine_control(Engine *engine, Pb__Control control, ControlReceiver *receiver, void *context)
-{
-    PendingControl *pending = NEW(PendingControl);
-    *pending = (PendingControl){.id = post_control(engine, &control),
-                                .kind = control.kind,
-                                .missing_answers = engine->instance_count,
-                                .receiver = receiver,
-                                .context = context};
-    LIST_INSERT_HEAD(&engine->controls, pending, links);
-}
-
-void engine_shut_down(Engine *engine)
-{
-    Pb__Control control = PB__CONTROL__INIT;
-    control.kind = PB__CONTROL__KIND__SHUT_DOWN;
-    post_control(engine, &control);
-    for (int32_t instance = 0; instance < engine->instance_count; instance++)
-        send_outbox(engine, instance);
-}
-
-static void end_control(PendingControl *pending, const char *refusal)
-{
-    LIST_REMOVE(pending, links);
-    pending->receiver(pending->context, refusal);
-    free(pending->refusal);
-    free(pending);
-}
-
-static void take_control_result(Engine *engine, const Pb__ControlResult *result)
-{
-    PendingControl *pending = LIST_FIRST(&engine->controls);
-    while (pending && pending->id != result->id)
-        pending = LIST_NEXT(pending, links);
-    if (!pending)
-        return;
-    if (!result->ok && !pending->refusal)
-        pending->refusal = string_copy(result->message ? result->message : "The scheduler refused.");
-    if (--pending->missing_answers > 0)
-        return;
-    if (pending->kind == PB__CONTROL__KIND__FLUSH_CACHE && !pending->refusal)
-        router_forget_prefixes(engine->router);
-    end_control(pending, pending->refusal);
-}
-
-static void take_output(Engine *engine, const Pb__Output *output)
-{
-    Sequence *found = find_sequence(engine, output->id);
-    if (!found)
-        return;
-    Sequence sequence = *found;
-    if (output->finish)
-        forget_sequence(engine, found);
-    sequence.receiver(sequence.context, output);
-}
-
-static void log_throughput(const Engine *engine, int32_t number)
-{
-    const ReplicaStatus *status = &engine->replicas[number].status;
-    const Pb__Load *load = &status->load;
-    log_info("Replica %d: #running-req: %d, #queue-req: %d, #token: %" PRId64
-             ", token usage: %.2f, gen throughput (token/s): %.1f",
-             number, load->running_requests, load->waiting_requests, load->used_tokens, replica_token_usage(status),
-             status->tokens_per_second);
-}
-
-static void take_load(Engine *engine, int32_t number, const Pb__Load *load)
-{
-    Replica *replica = &engine->replicas[number];
-    replica->status.load = *load;
-    int64_t elapsed_ns = replica->heard_ns - replica->window_start_ns;
-    uint64_t generated = load->tokens_generated - replica->window_start_tokens;
-    bool has_gone_idle = load->running_requests + load->waiting_requests == 0 && generated > 0;
-    if (elapsed_ns < (has_gone_idle ? 1 : NS_PER_SECOND))
-        return;
-    replica->status.tokens_per_second = (double)generated * NS_PER_SECOND / (double)elapsed_ns;
-    start_window(replica, replica->heard_ns);
-    if (!has_gone_idle && load->steps - replica->logged_steps >= (uint64_t)engine->options->decode_log_interval) {
-        replica->logged_steps = load->steps;
-        log_throughput(engine, number);
-    }
-}
-
-static bool take_ready(Engine *engine, int32_t instance, const Pb__Ready *ready, Error *error)
-{
-    if (engine->instances[instance].is_ready)
-        return error_set(error, ERROR_SYSTEM, "The scheduler of instance %d reported twice that it is ready.",
-                         instance);
-    if (!link_check_build(ready->build, "A scheduler", error))
-        return false;
-    engine->instances[instance].is_ready = true;
-
-    Pb__Capacity capacity = *ready->capacity;
-    char **strings[] = {&capacity.device, &capacity.device_name, &capacity.dtype, &capacity.attention_backend};
-    for (size_t i = 0; i < COUNT_OF(strings); i++)
-        *strings[i] = arena_format(&engine->status_arena, "%s", *strings[i]);
-    ReplicaStatus status = {.capacity = capacity,
-                            .kv_tokens = (int64_t)(capacity.page_count - 1) * capacity.page_tokens,
-                            .request_tokens_max = ready->request_tokens_max,
-                            .load = PB__LOAD__INIT};
-    for (int32_t shard = 0; shard < engine->shard_count; shard++)
-        engine->replicas[instance * engine->shard_count + shard].status = status;
-
-    if (++engine->ready_count == engine->instance_count) {
-        int64_t cache_tokens = engine->options->disable_radix_cache ? 0 : status.kv_tokens;
-        engine->router = router_create(engine->options->load_balance_method, engine->replica_count, cache_tokens);
-        engine->handler.ready(engine->handler.context);
-    }
-    return true;
-}
-
-static bool take_message(Engine *engine, int32_t instance, const Pb__FromScheduler *message, Error *error)
-{
-    int32_t first_replica = instance * engine->shard_count;
-    int64_t now_ns = clock_now_ns();
-    for (int32_t shard = 0; shard < engine->shard_count; shard++)
-        engine->replicas[first_replica + shard].heard_ns = now_ns;
-    if (message->ready && !take_ready(engine, instance, message->ready, error))
-        return false;
     for (size_t i = 0; i < message->n_loads; i++) {
         const Pb__Load *load = message->loads[i];
         if (load->shard < 0 || load->shard >= engine->shard_count)
             return error_set(error, ERROR_SYSTEM, "Instance %d has no shard %d to report on.", instance, load->shard);
-        take_load(engine, first_replica + load->shard, load);
+        int32_t replica = instance * engine->shard_count + load->shard;
+        replica_take_load(&engine->replicas[replica], replica, load, engine->options->decode_log_interval,
+                          engine->instances[instance].heard_ns);
     }
+    return true;
+}
+
+static bool take_message(Engine *engine, int32_t number, const Pb__FromScheduler *message, Error *error)
+{
+    Instance *instance = &engine->instances[number];
+    instance->heard_ns = clock_now_ns();
+    if (message->ready && !instances_take_ready(engine, number, message->ready, error))
+        return false;
+    if (instance->state == INSTANCE_LOADING)
+        return true;
+    if (!take_loads(engine, number, message, error))
+        return false;
+    for (size_t i = 0; i < message->n_started; i++)
+        sequences_take_start(engine, message->started[i]);
     for (size_t i = 0; i < message->n_outputs; i++)
-        take_output(engine, message->outputs[i]);
-    for (size_t i = 0; i < message->n_control_results; i++)
-        take_control_result(engine, message->control_results[i]);
+        sequences_take_output(engine, message->outputs[i]);
+    for (size_t i = 0; i < message->n_control_results; i++) {
+        if (instance->state == INSTANCE_RESTORING)
+            instances_take_result(engine, number, message->control_results[i]);
+        else if (instance->state == INSTANCE_LIVE)
+            controls_take_result(engine, number, message->control_results[i]);
+    }
     return true;
 }
 
@@ -346,13 +93,19 @@ static void on_input(evutil_socket_t descriptor, short events, void *context)
     }
 }
 
-/* Returns a replica that has had work, and said nothing, for longer than `seconds`; or -1. */
-static int32_t find_silent(const Engine *engine, double seconds)
+/* A scheduler's last messages say which requests it had started, so they are read first. */
+static void on_notice(evutil_socket_t descriptor, short events, void *context)
 {
-    for (int32_t i = 0; i < engine->replica_count; i++)
-        if (engine->backlogs[i].sequences > 0 && clock_seconds_since(engine->replicas[i].heard_ns) > seconds)
-            return i;
-    return -1;
+    Engine *engine = context;
+    on_input(descriptor, events, engine);
+    for (Notice notice; notice_receive(engine->supervisor, &notice);)
+        instances_end_life(engine, notice.instance, notice.life);
+}
+
+static bool is_silent(const Engine *engine, int32_t instance, double seconds)
+{
+    return !engine->is_paused && instances_has_work(engine, instance) &&
+           clock_seconds_since(engine->instances[instance].heard_ns) > seconds;
 }
 
 /* A scheduler watches its ranks, and this watches the scheduler. The margin lets a live one name a stalled rank first.
@@ -362,13 +115,14 @@ static void on_watch(evutil_socket_t descriptor, short events, void *context)
     Engine *engine = context;
     on_input(descriptor, events, engine);
     double seconds = engine->options->watchdog_timeout + STALL_SECONDS;
-    int32_t replica = find_silent(engine, seconds);
-    if (replica < 0)
-        return;
-    Error error;
-    error_write(&error, ERROR_UNAVAILABLE, "Scheduler %d has work, and has said nothing for %g s (--watchdog-timeout).",
-                replica / engine->shard_count, seconds);
-    fail(engine, &error);
+    for (int32_t instance = 0; instance < engine->instance_count; instance++) {
+        if (!is_silent(engine, instance, seconds))
+            continue;
+        Error reason;
+        error_write(&reason, ERROR_UNAVAILABLE,
+                    "Scheduler %d has work, and has said nothing for %g s (--watchdog-timeout).", instance, seconds);
+        instances_report_fault(engine, instance, &reason);
+    }
 }
 
 Engine *engine_create(struct event_base *loop, const Options *options, const Topology *topology, EngineHandler handler,
@@ -379,19 +133,25 @@ Engine *engine_create(struct event_base *loop, const Options *options, const Top
         return NULL;
     int32_t shard_count = options_shard_count(options), replica_count = topology->instance_count * shard_count;
     Engine *engine = NEW(Engine);
-    *engine = (Engine){.options = options,
-                       .handler = handler,
-                       .link = link,
-                       .on_input = event_new(loop, link_descriptor(link), EV_READ | EV_PERSIST, on_input, engine),
-                       .on_output = event_new(loop, -1, 0, on_output, engine),
-                       .on_watch = event_new(loop, -1, EV_PERSIST, on_watch, engine),
-                       .instance_count = topology->instance_count,
-                       .instances = NEW_ARRAY(Instance, topology->instance_count),
-                       .shard_count = shard_count,
-                       .replica_count = replica_count,
-                       .replicas = NEW_ARRAY(Replica, replica_count),
-                       .backlogs = NEW_ARRAY(Backlog, replica_count)};
+    *engine =
+        (Engine){.options = options,
+                 .handler = handler,
+                 .supervisor = topology->supervisor,
+                 .link = link,
+                 .on_input = event_new(loop, link_descriptor(link), EV_READ | EV_PERSIST, on_input, engine),
+                 .on_output = event_new(loop, -1, 0, on_output, engine),
+                 /* By edges, since the socket of a dead supervisor stays readable. */
+                 .on_notice = event_new(loop, topology->supervisor, EV_READ | EV_PERSIST | EV_ET, on_notice, engine),
+                 .on_watch = event_new(loop, -1, EV_PERSIST, on_watch, engine),
+                 .instance_count = topology->instance_count,
+                 .instances = NEW_ARRAY(Instance, topology->instance_count),
+                 .shard_count = shard_count,
+                 .replica_count = replica_count,
+                 .replicas = NEW_ARRAY(ReplicaStatus, replica_count),
+                 .backlogs = NEW_ARRAY(Backlog, replica_count)};
+    TAILQ_INIT(&engine->controls);
     CHECK(engine->on_input && engine->on_output && event_add(engine->on_input, NULL) == 0);
+    CHECK(engine->on_notice && event_add(engine->on_notice, NULL) == 0);
     CHECK(engine->on_watch && event_add(engine->on_watch, &(struct timeval){.tv_sec = WATCH_PERIOD_SECONDS}) == 0);
     event_active(engine->on_input, EV_READ, 0); /* the descriptor signals nothing until a receive has found it empty */
     return engine;
@@ -401,57 +161,57 @@ void engine_destroy(Engine *engine)
 {
     if (!engine)
         return;
-    for (PendingControl *pending = LIST_FIRST(&engine->controls), *next; pending; pending = next) {
-        next = LIST_NEXT(pending, links);
-        end_control(pending, "The server is shutting down.");
-    }
+    controls_refuse_all(engine, "The server is shutting down.");
     event_free(engine->on_input);
     event_free(engine->on_output);
+    event_free(engine->on_notice);
     event_free(engine->on_watch);
     link_close(engine->link);
     router_destroy(engine->router);
-    for (int32_t i = 0; i < engine->instance_count; i++)
+    for (int32_t i = 0; i < engine->instance_count; i++) {
         text_buffer_release(&engine->instances[i].outbox);
+        arena_release(&engine->instances[i].orders_arena);
+        free(engine->instances[i].orders.items);
+    }
     arena_release(&engine->message_arena);
+    arena_release(&engine->submit_arena);
     arena_release(&engine->status_arena);
     free(engine->instances);
     free(engine->replicas);
     free(engine->backlogs);
     free(engine->sequences.items);
     free(engine->free_rows.items);
+    free(engine->order_sources.items);
     free(engine);
-}
-
-double replica_token_usage(const ReplicaStatus *replica)
-{
-    return (double)replica->load.used_tokens / (double)replica->kv_tokens;
-}
-
-double replica_cache_hit_rate(const ReplicaStatus *replica)
-{
-    uint64_t cached = replica->load.prompt_tokens_cached, all = cached + replica->load.prompt_tokens_computed;
-    return all ? (double)cached / (double)all : 0;
-}
-
-double replica_throughput(const ReplicaStatus *replica)
-{
-    return replica->load.running_requests ? replica->tokens_per_second : 0;
 }
 
 const ReplicaStatus *engine_replica(const Engine *engine, int32_t replica)
 {
-    return &engine->replicas[replica].status;
+    return &engine->replicas[replica];
 }
 
-bool engine_is_busy(const Engine *engine)
+bool engine_can_be_probed(const Engine *engine)
 {
+    bool has_idle_replica = false;
     for (int32_t i = 0; i < engine->replica_count; i++)
-        if (engine->backlogs[i].sequences == 0)
-            return false;
+        has_idle_replica |= engine->backlogs[i].sequences == 0;
+    return has_idle_replica && engine_live_count(engine) == engine->instance_count;
+}
+
+bool engine_check_health(const Engine *engine, Error *error)
+{
+    if (engine_live_count(engine) == 0)
+        return error_set(error, ERROR_UNAVAILABLE, "The server is restarting after a fault. Requests wait for it.");
+    for (int32_t instance = 0; instance < engine->instance_count; instance++)
+        if (is_silent(engine, instance, STALL_SECONDS))
+            return error_set(error, ERROR_UNAVAILABLE,
+                             "A replica has work, and has not finished a step for %d seconds.", STALL_SECONDS);
     return true;
 }
 
-bool engine_is_stalled(const Engine *engine)
+void engine_set_paused(Engine *engine, bool is_paused)
 {
-    return find_silent(engine, STALL_SECONDS) >= 0;
+    engine->is_paused = is_paused;
+    for (int32_t instance = 0; instance < engine->instance_count; instance++)
+        engine->instances[instance].heard_ns = clock_now_ns();
 }

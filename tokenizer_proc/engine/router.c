@@ -114,7 +114,8 @@ static int32_t least_loaded(const Router *router, const Backlog *backlogs)
     int32_t best = router->turn;
     for (int32_t i = 1; i < router->replica_count; i++) {
         int32_t replica = (router->turn + i) % router->replica_count;
-        if (weigh(router, backlogs[replica]) < weigh(router, backlogs[best]))
+        if (!backlogs[replica].is_down &&
+            (backlogs[best].is_down || weigh(router, backlogs[replica]) < weigh(router, backlogs[best])))
             best = replica;
     }
     return best;
@@ -126,7 +127,7 @@ static int32_t best_match(const Router *router, const Backlog *backlogs, int32_t
     int32_t best = idlest;
     size_t best_blocks = matched_blocks(router, &router->memories[idlest]);
     for (int32_t replica = 0; replica < router->replica_count; replica++) {
-        if (replica == idlest || backlogs[replica].sequences > tolerated)
+        if (replica == idlest || backlogs[replica].is_down || backlogs[replica].sequences > tolerated)
             continue;
         size_t blocks = matched_blocks(router, &router->memories[replica]);
         bool is_better =
@@ -153,8 +154,7 @@ int32_t router_place(Router *router, RoutedPrompt prompt, const Backlog *backlog
     return replica;
 }
 
-void router_forget_prefixes(Router *router)
+void router_forget_prefixes(Router *router, int32_t replica)
 {
-    for (int32_t i = 0; i < router->replica_count; i++)
-        router->memories[i].blocks_sent += router->cache_blocks;
+    router->memories[replica].blocks_sent += router->cache_blocks;
 }

@@ -14,6 +14,7 @@ typedef struct Router Router;
 typedef struct {
     int32_t sequences;
     int64_t tokens; /* their prompts, and the most that they may generate */
+    bool is_down;   /* it is given nothing; at least one replica must be up */
 } Backlog;
 
 typedef struct {
@@ -28,4 +29,4 @@ void router_destroy(Router *router);
 
 /* `backlogs` has one entry for each replica. A `pinned` replica other than -1 is only recorded, and returned. */
 int32_t router_place(Router *router, RoutedPrompt prompt, const Backlog *backlogs, int32_t pinned);
-void router_forget_prefixes(Router *router);
+void router_forget_prefixes(Router *router, int32_t replica);

@@ -167,6 +167,16 @@ void choice_abort(Choice *choice)
     finish(choice, FINISH_ABORT);
 }
 
+void choice_describe_progress(const Choice *choice, Pb__Resume *resume)
+{
+    resume->output = choice->tokens.items;
+    resume->n_output = choice->tokens.count;
+    resume->scores_end = (int32_t)(choice->first_scored_position + choice->logprobs.count);
+    resume->hidden_states_end =
+        (int32_t)(choice->first_hidden_position + choice->hidden_values.count / choice->model->config.hidden_width);
+    resume->preemptions = choice->preemptions;
+}
+
 const char *choice_finish_name(const Choice *choice)
 {
     static const char *const names[] = {

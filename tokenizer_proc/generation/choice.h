@@ -55,6 +55,8 @@ void choice_release(Choice *choice);
 /* May finish the choice at a stop string while the scheduler runs on. Fails if the scheduler gave the sequence up. */
 bool choice_take_output(Choice *choice, const Pb__Output *output, Error *error);
 void choice_abort(Choice *choice);
+/* What it has been sent so far, for a scheduler that is to carry on from there. The tokens are borrowed. */
+void choice_describe_progress(const Choice *choice, Pb__Resume *resume);
 
 /* "stop", "length" or "abort"; NULL while it runs. */
 const char *choice_finish_name(const Choice *choice);

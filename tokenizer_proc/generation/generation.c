@@ -14,6 +14,7 @@ typedef struct {
     Generation *generation;
     int32_t ordinal; /* among its prompt's n */
     uint64_t sequence_id;
+    uint64_t seed;
     int64_t last_token_ns;
 } Run;
 
@@ -242,24 +243,31 @@ static uint64_t draw_seed(Generator *generator, const Run *run)
 }
 
 /* A prompt's n choices are n sequences. The scheduler's prefix cache lets them share the prompt's KV. */
+static void describe(void *context, Pb__Submit *submit, Arena *arena)
+{
+    const Run *run = context;
+    const Prompt *prompt = run->choice.prompt;
+    Pb__Sampling *sampling = arena_copy(arena, &prompt->parameters.sampling, sizeof *sampling);
+    Pb__Scoring *scoring = arena_copy(arena, &prompt->scoring, sizeof *scoring);
+    sampling->seed = run->seed;
+
+    submit->prompt = prompt->tokens.items;
+    submit->n_prompt = prompt->tokens.count;
+    submit->max_new_tokens = prompt->parameters.max_new_tokens;
+    submit->sampling = sampling;
+    submit->scoring = scoring->outputs || scoring->has_prompt_start || scoring->hidden_states ? scoring : NULL;
+    submit->has_cache_salt = prompt->cache_salt.length > 0;
+    submit->cache_salt = (ProtobufCBinaryData){prompt->cache_salt.length, (uint8_t *)prompt->cache_salt.bytes};
+    submit->priority = prompt->priority;
+    if (submit->resume)
+        choice_describe_progress(&run->choice, submit->resume);
+}
+
 static void submit(Generator *generator, Run *run)
 {
-    const Prompt *prompt = run->choice.prompt;
-    Pb__Sampling sampling = prompt->parameters.sampling;
-    Pb__Scoring scoring = prompt->scoring;
-    sampling.seed = draw_seed(generator, run);
-
-    Pb__Submit message = PB__SUBMIT__INIT;
-    message.prompt = prompt->tokens.items;
-    message.n_prompt = prompt->tokens.count;
-    message.max_new_tokens = prompt->parameters.max_new_tokens;
-    message.sampling = &sampling;
-    message.scoring = scoring.outputs || scoring.has_prompt_start || scoring.hidden_states ? &scoring : NULL;
-    message.has_cache_salt = prompt->cache_salt.length > 0;
-    message.cache_salt = (ProtobufCBinaryData){prompt->cache_salt.length, (uint8_t *)prompt->cache_salt.bytes};
-    message.priority = prompt->priority;
-    run->choice.replica = engine_submit(generator->engine, &message, prompt->replica, on_output, run);
-    run->sequence_id = message.id;
+    run->seed = draw_seed(generator, run);
+    SequenceOwner owner = {describe, on_output, run, &run->choice.replica};
+    run->sequence_id = engine_submit(generator->engine, owner, run->choice.prompt->replica);
 }
 
 static void on_changed(evutil_socket_t descriptor, short events, void *context)

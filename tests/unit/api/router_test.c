@@ -16,7 +16,7 @@ enum {
 
 static const Backlog idle[REPLICAS];
 /* Replica 0 would get whatever matches no prefix, though replica 2 is not too busy to be worth a match. */
-static const Backlog uneven[REPLICAS] = {{0, 900}, {1, 10}, {2, 500}};
+static const Backlog uneven[REPLICAS] = {{0, 900, false}, {1, 10, false}, {2, 500, false}};
 
 /* A prompt that starts with `shared_tokens` of family 0 and goes on as `family`. */
 static int32_t place(Router *router, int32_t family, size_t shared_tokens, const Backlog *backlogs, int32_t pinned)
@@ -84,9 +84,24 @@ static void evicted_and_flushed_prefixes_are_forgotten(void **state)
         place(router, family, 0, idle, 2);
     assert_int_equal(place(router, 0, 0, uneven, UNPINNED), 0);
     assert_int_equal(place(router, last_family, 0, uneven, UNPINNED), 2);
-    router_forget_prefixes(router);
+    router_forget_prefixes(router, 1);
+    assert_int_equal(place(router, last_family, 0, uneven, UNPINNED), 2);
+    router_forget_prefixes(router, 2);
     assert_int_equal(place(router, last_family, 0, uneven, UNPINNED), 0);
     router_destroy(router);
+}
+
+static void a_replica_that_is_down_gets_nothing(void **state)
+{
+    (void)state;
+    static const char *const methods[] = {"auto", "round_robin", "total_requests", "total_tokens"};
+    static const Backlog backlogs[REPLICAS] = {{.is_down = true}, {50, 5000, false}, {.is_down = true}};
+    for (size_t i = 0; i < sizeof methods / sizeof *methods; i++) {
+        Router *router = router_with_family_0_on_replica_2(methods[i], CACHE_TOKENS);
+        for (int turn = 0; turn < REPLICAS; turn++)
+            assert_int_equal(place(router, 0, 0, backlogs, UNPINNED), 1);
+        router_destroy(router);
+    }
 }
 
 int main(void)
@@ -96,6 +111,7 @@ int main(void)
         cmocka_unit_test(a_short_match_does_not_steer),
         cmocka_unit_test(a_shared_prefix_spreads_under_load),
         cmocka_unit_test(evicted_and_flushed_prefixes_are_forgotten),
+        cmocka_unit_test(a_replica_that_is_down_gets_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
