@@ -98,4 +98,6 @@ typedef struct {
     int32_t *row_token;         /* [rows] */
     int32_t *row_position;      /* [rows] */
     int32_t *row_kv_index;      /* [rows] page * page_tokens + offset */
+    /* [rows] see guess_path.h; 0 for a row that sees all the entries before it. NULL unless guesses can branch. */
+    uint64_t *row_path;
 } Batch;

@@ -73,6 +73,11 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         visit(visitor, &op->exchange.own);
         visit(visitor, &op->exchange.all);
         break;
+    case OP_COPY_ROWS:
+        visit(visitor, &op->copy_rows.in);
+        visit(visitor, &op->copy_rows.out);
+        break;
+    case OP_GUESS:
     case OP_BEGIN_STEP:
     case OP_PLAN_ATTENTION:
     case OP_KIND_COUNT:

@@ -10,6 +10,7 @@
 
 #include "common/expert_config.h"
 #include "common/expert_tiles.h"
+#include "kernels/guess.h"
 #include "kernels/mask_rules.h"
 #include "kernels/tensor.h"
 
@@ -202,6 +203,8 @@ typedef enum {
     OP_ALL_GATHER,
     OP_GATHER_ROWS,  /* all = every shard's `own`, on which the ranks of a shard agree */
     OP_SCATTER_ROWS, /* own = the shard's rows of the sum of `all` over all ranks; it may overwrite `all` */
+    OP_GUESS,
+    OP_COPY_ROWS,
     OP_KIND_COUNT,
 } OpKind;
 
@@ -222,6 +225,8 @@ typedef struct {
         const Tensor *all_reduce;
         AllGatherOp all_gather;
         ExchangeOp exchange;
+        GuessOp guess;
+        CopyRowsOp copy_rows;
     };
     bool spans_shards; /* it works on the rows of all shards, and so knows nothing of the Batch */
 

@@ -1,6 +1,6 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 
-set(sources attention.c collectives.c cpu_backend.c experts.c host_memory.c inputs.c latent_attention.c level_portable.c
+set(sources attention.c collectives.c cpu_backend.c experts.c host_memory.c guess.c inputs.c latent_attention.c level_portable.c
             linear.c norm.c routing.c sample.c)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND sources level_avx2.c level_avx512.c)

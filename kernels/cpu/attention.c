@@ -3,6 +3,7 @@
 
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/guess_path.h"
 
 size_t cpu_attention_workspace_bytes(const CpuContext *context)
 {
@@ -54,7 +55,8 @@ static void run_task(const CpuContext *context, const AttentionOp *op, const Bat
                              .out = float_row(op->out, row) + column,
                              .first_token = spec->window_tokens ? MAX(position + 1 - spec->window_tokens, 0) : 0,
                              .last_token = spec->mask == MASK_CAUSAL ? position : sequence->kv_length - 1,
-                             .sink = op->sinks ? float_row(op->sinks, 0) + head : NULL};
+                             .sink = op->sinks ? float_row(op->sinks, 0) + head : NULL,
+                             .path = batch_row_path(batch, row)};
     }
     KvHead head = {
         .keys = head_in_page_zero(op, batch, kv_head),
@@ -66,7 +68,8 @@ static void run_task(const CpuContext *context, const AttentionOp *op, const Bat
         .dtype = op->kv->dtype,
         .soft_cap = spec->soft_cap,
     };
-    context->routines->attend(&head, queries, query_count, (AttendScratch *)context->workspace + omp_get_thread_num());
+    cpu_attend_paths(context->routines, head, queries, query_count,
+                     (AttendScratch *)context->workspace + omp_get_thread_num());
 }
 
 void cpu_attention(const CpuContext *context, const AttentionOp *op, const Batch *batch)

@@ -143,6 +143,12 @@ static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Er
     case OP_SAMPLE:
         cpu_sample(context, &op->sample, launch);
         break;
+    case OP_GUESS:
+        cpu_guess(context, &op->guess, launch);
+        break;
+    case OP_COPY_ROWS:
+        cpu_copy_rows(&op->copy_rows, rows);
+        break;
     case OP_ALL_REDUCE:
     case OP_ALL_GATHER:
     case OP_GATHER_ROWS:

@@ -44,3 +44,11 @@ void cpu_latent_attention(const CpuContext *context, const LatentAttentionOp *op
 
 size_t cpu_sample_workspace_bytes(const CpuContext *context, const SampleOp *op);
 void cpu_sample(const CpuContext *context, const SampleOp *op, const Launch *launch);
+/* Moves `entry` up from the last of `count` places to its rank. Among equals the earlier stays ahead. */
+void cpu_rank_entry(TokenValue *top, int32_t count, TokenValue entry);
+
+void cpu_guess(const CpuContext *context, const GuessOp *op, const Launch *launch);
+void cpu_copy_rows(const CopyRowsOp *op, int32_t rows);
+/* `attend`, for queries of which some may lie in a tree. Each gets the bits that it would in a plain sequence. */
+void cpu_attend_paths(const Routines *routines, KvHead head, const Query *queries, int32_t count,
+                      AttendScratch *scratch);

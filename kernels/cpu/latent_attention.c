@@ -5,6 +5,7 @@
 
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/guess_path.h"
 
 typedef struct {
     AttendScratch attend;
@@ -64,7 +65,8 @@ static void run_task(const CpuContext *context, const LatentAttentionOp *op, con
     for (int32_t i = 0; i < query_count; i++) {
         int32_t row = sequence->first_row + (first_query + i) / spec->query_heads;
         absorb(context->routines, op, row, (first_query + i) % spec->query_heads, scratch->absorbed[i]);
-        queries[i] = (Query){scratch->absorbed[i], scratch->absorbed[i], .last_token = batch->row_position[row]};
+        queries[i] = (Query){scratch->absorbed[i], scratch->absorbed[i], .last_token = batch->row_position[row],
+                             .path = batch_row_path(batch, row)};
     }
     KvHead entries = {
         .keys = op->kv->data,
@@ -75,7 +77,7 @@ static void run_task(const CpuContext *context, const LatentAttentionOp *op, con
         .width = latent_entry_width(spec),
         .dtype = op->kv->dtype,
     };
-    context->routines->attend(&entries, queries, query_count, &scratch->attend);
+    cpu_attend_paths(context->routines, entries, queries, query_count, &scratch->attend);
     for (int32_t i = 0; i < query_count; i++) {
         int32_t row = sequence->first_row + (first_query + i) / spec->query_heads;
         int32_t head = (first_query + i) % spec->query_heads;

@@ -43,6 +43,8 @@ typedef struct {
     int32_t width;
     DType dtype;
     float soft_cap; /* of its scores, or 0 */
+    uint64_t path;  /* see guess_path.h; with one, all queries are at the position `path_end` */
+    int32_t path_end;
 } KvHead;
 
 /* Bit i says whether a query sees the token at first_token + i, which is a multiple of ATTEND_BLOCK_TOKENS. */
@@ -56,6 +58,7 @@ typedef struct {
     const float *sink; /* a score with no value, or NULL */
     Sieve *sieve;      /* thins out those tokens, or is NULL */
     const void *sieve_context;
+    uint64_t path; /* its row's, for cpu_attend_paths */
 } Query;
 
 /* A thread's working memory for `attend`, aligned to a cache line. The first four have rows as long as the head. */

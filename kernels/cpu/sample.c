@@ -4,6 +4,7 @@
 
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/guess_path.h"
 
 typedef struct {
     const Routines *routines;
@@ -19,11 +20,10 @@ size_t cpu_sample_workspace_bytes(const CpuContext *context, const SampleOp *op)
     return (size_t)context->thread_count * op->vocabulary_size * sizeof(int32_t);
 }
 
-static int32_t token_at(const Batch *batch, int32_t slot, int32_t position)
+static int32_t token_at(const Batch *batch, const LogitRow *row, int32_t position)
 {
-    int32_t page_tokens = batch->limits.page_tokens;
-    size_t page = batch->page_table[(size_t)slot * batch->limits.pages_per_slot + position / page_tokens];
-    return batch->kv_tokens[page * page_tokens + position % page_tokens];
+    int32_t stored = path_stored_position(batch_row_path(batch, row->row), batch->row_position[row->row], position);
+    return batch->kv_tokens[batch_kv_index(batch, row->slot, stored)];
 }
 
 static void penalize(const Sampler *sampler, int32_t *counts)
@@ -34,12 +34,12 @@ static void penalize(const Sampler *sampler, int32_t *counts)
     int32_t last = sampler->batch->row_position[row->row];
     memset(counts, 0, sampler->vocabulary_size * sizeof *counts);
     for (int32_t position = row->prompt_tokens; position <= last; position++) {
-        int32_t token = token_at(sampler->batch, row->slot, position);
+        int32_t token = token_at(sampler->batch, row, position);
         if (token < sampler->vocabulary_size)
             counts[token]++;
     }
     for (int32_t position = row->prompt_tokens; position <= last; position++) {
-        int32_t token = token_at(sampler->batch, row->slot, position);
+        int32_t token = token_at(sampler->batch, row, position);
         if (token >= sampler->vocabulary_size || counts[token] == 0)
             continue;
         float logit = sampler->logits[token];
@@ -98,8 +98,7 @@ static int32_t draw(const Sampler *sampler, double total_mass)
     }
 }
 
-/* Moves `entry` up from the last of `count` places to its rank. Among equals the earlier stays ahead. */
-static void rank_entry(TokenValue *top, int32_t count, TokenValue entry)
+void cpu_rank_entry(TokenValue *top, int32_t count, TokenValue entry)
 {
     int32_t place = count - 1;
     for (; place > 0 && top[place - 1].value < entry.value; place--)
@@ -112,9 +111,9 @@ static void find_top(const Sampler *sampler, TokenValue *top, int32_t count)
     const float *logits = sampler->logits;
     int32_t token = 0, size = sampler->vocabulary_size;
     for (; token < count; token++)
-        rank_entry(top, token + 1, (TokenValue){token, logits[token]});
+        cpu_rank_entry(top, token + 1, (TokenValue){token, logits[token]});
     for (; (token = sampler->routines->next_above(logits, token, size, top[count - 1].value)) < size; token++)
-        rank_entry(top, count, (TokenValue){token, logits[token]});
+        cpu_rank_entry(top, count, (TokenValue){token, logits[token]});
 }
 
 static void write_scores(const Sampler *sampler, float log_total)

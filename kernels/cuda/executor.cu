@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/guess.cuh"
 #include "kernels/cuda/ops.cuh"
 
 struct WorkspaceNeeds {
@@ -63,6 +64,9 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
     case OP_ALL_GATHER:
         raise_to(needs.scratch_bytes, tensor_bytes(op.all_gather.out));
         return true;
+    case OP_GUESS:
+        return op.guess.table->branches == 1 ||
+               error_set(error, ERROR_UNSUPPORTED, "The CUDA backend needs --speculative-eagle-topk 1.");
     default:
         return true;
     }
@@ -135,6 +139,10 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_gather_rows(executor.collectives, context, op.exchange, step.shards, error);
     case OP_SCATTER_ROWS:
         return run_scatter_rows(executor.collectives, context, op.exchange, step.shards, error);
+    case OP_GUESS:
+        return run_guess(context, op.guess, step, error);
+    case OP_COPY_ROWS:
+        return run_copy_rows(context, op.copy_rows, rows, error);
     case OP_KIND_COUNT:
         break;
     }

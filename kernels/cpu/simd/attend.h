@@ -10,6 +10,7 @@
 
 #include "kernels/cpu/routines.h"
 #include "kernels/cpu/simd/vector.h"
+#include "kernels/guess_path.h"
 
 enum {
     TILE_QUERIES = 6,
@@ -29,6 +30,8 @@ typedef struct {
 
 INLINE size_t token_offset(const KvHead *head, int32_t token, DType dtype)
 {
+    if (head->path)
+        token = path_stored_position(head->path, head->path_end, token);
     size_t in_page = token & ((1 << head->page_shift) - 1);
     return head->pages[token >> head->page_shift] * head->page_bytes + in_page * head->width * dtype_bytes(dtype);
 }
