@@ -78,6 +78,32 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         visit(visitor, &op->copy_rows.out);
         break;
     case OP_GUESS:
+    case OP_TAKE_ROWS:
+        visit(visitor, &op->take_rows.from);
+        visit(visitor, &op->take_rows.out);
+        break;
+    case OP_LAYER_NORM:
+        visit(visitor, &op->layer_norm.residual);
+        visit(visitor, &op->layer_norm.out);
+        break;
+    case OP_ACTIVATE:
+        visit(visitor, &op->activate.values);
+        break;
+    case OP_AXIS_ANGLES:
+        visit(visitor, &op->axis_angles.out);
+        break;
+    case OP_STORE_KV:
+        visit(visitor, &op->store_kv.in);
+        break;
+    case OP_RANGE_ATTENTION:
+        visit(visitor, &op->range_attention.in);
+        visit(visitor, &op->range_attention.rope_angles);
+        visit(visitor, &op->range_attention.out);
+        break;
+    case OP_POOL:
+        visit(visitor, &op->pool.residual);
+        visit(visitor, &op->pool.out);
+        break;
     case OP_BEGIN_STEP:
     case OP_PLAN_ATTENTION:
     case OP_KIND_COUNT:

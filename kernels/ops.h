@@ -10,6 +10,7 @@
 
 #include "common/expert_config.h"
 #include "common/expert_tiles.h"
+#include "kernels/encoder_ops.h"
 #include "kernels/guess.h"
 #include "kernels/mask_rules.h"
 #include "kernels/tensor.h"
@@ -205,6 +206,13 @@ typedef enum {
     OP_SCATTER_ROWS, /* own = the shard's rows of the sum of `all` over all ranks; it may overwrite `all` */
     OP_GUESS,
     OP_COPY_ROWS,
+    OP_TAKE_ROWS,
+    OP_LAYER_NORM,
+    OP_ACTIVATE,
+    OP_AXIS_ANGLES,
+    OP_STORE_KV,
+    OP_RANGE_ATTENTION,
+    OP_POOL,
     OP_KIND_COUNT,
 } OpKind;
 
@@ -225,6 +233,13 @@ typedef struct {
         const Tensor *all_reduce;
         AllGatherOp all_gather;
         ExchangeOp exchange;
+        TakeRowsOp take_rows;
+        LayerNormOp layer_norm;
+        ActivateOp activate;
+        AxisAnglesOp axis_angles;
+        StoreKvOp store_kv;
+        RangeAttentionOp range_attention;
+        PoolOp pool;
         GuessOp guess;
         CopyRowsOp copy_rows;
     };

@@ -1,7 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 
-set(sources attention.c collectives.c cpu_backend.c experts.c host_memory.c guess.c inputs.c latent_attention.c level_portable.c
-            linear.c norm.c routing.c sample.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/level_avx[0-9]+\\.c$")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND sources level_avx2.c level_avx512.c)
     set_source_files_properties(level_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")

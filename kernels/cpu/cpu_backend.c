@@ -83,6 +83,8 @@ static size_t workspace_bytes(const CpuBackend *cpu, const Op *op)
         return cpu_attention_workspace_bytes(&cpu->context);
     case OP_LATENT_ATTENTION:
         return cpu_latent_attention_workspace_bytes(&cpu->context);
+    case OP_RANGE_ATTENTION:
+        return cpu_range_attention_workspace_bytes(&cpu->context, &op->range_attention);
     case OP_SAMPLE:
         return cpu_sample_workspace_bytes(&cpu->context, &op->sample);
     default:
@@ -148,6 +150,27 @@ static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Er
         break;
     case OP_COPY_ROWS:
         cpu_copy_rows(&op->copy_rows, rows);
+        break;
+    case OP_TAKE_ROWS:
+        cpu_take_rows(context, &op->take_rows, rows);
+        break;
+    case OP_LAYER_NORM:
+        cpu_layer_norm(context, &op->layer_norm, rows);
+        break;
+    case OP_ACTIVATE:
+        cpu_activate(context, &op->activate, rows);
+        break;
+    case OP_AXIS_ANGLES:
+        cpu_axis_angles(context, &op->axis_angles, rows);
+        break;
+    case OP_STORE_KV:
+        cpu_store_kv(context, &op->store_kv, launch->batch, rows);
+        break;
+    case OP_RANGE_ATTENTION:
+        cpu_range_attention(context, &op->range_attention, launch->batch, rows);
+        break;
+    case OP_POOL:
+        cpu_pool(context, &op->pool, launch->logits);
         break;
     case OP_ALL_REDUCE:
     case OP_ALL_GATHER:

@@ -16,6 +16,16 @@ static inline float *float_row(const Tensor *tensor, int32_t row)
     return (float *)tensor->data + (size_t)row * tensor->columns;
 }
 
+static inline const int32_t *index_row(Indices indices, int32_t row)
+{
+    return indices.table->data + (size_t)row * indices.table->stride + indices.column;
+}
+
+static inline Range range_of_row(Indices ranges, int32_t row)
+{
+    return (Range){index_row(ranges, row)[0], index_row(ranges, row)[1]};
+}
+
 /* Waking threads takes microseconds, which a light pass over few values does not earn back. */
 static inline int32_t threads_for(const CpuContext *context, int32_t rows, int32_t columns)
 {
@@ -41,6 +51,16 @@ void cpu_attention(const CpuContext *context, const AttentionOp *op, const Batch
 
 size_t cpu_latent_attention_workspace_bytes(const CpuContext *context);
 void cpu_latent_attention(const CpuContext *context, const LatentAttentionOp *op, const Batch *batch);
+
+void cpu_take_rows(const CpuContext *context, const TakeRowsOp *op, int32_t rows);
+void cpu_layer_norm(const CpuContext *context, const LayerNormOp *op, int32_t rows);
+void cpu_activate(const CpuContext *context, const ActivateOp *op, int32_t rows);
+void cpu_axis_angles(const CpuContext *context, const AxisAnglesOp *op, int32_t rows);
+void cpu_pool(const CpuContext *context, const PoolOp *op, const LogitPass *pass);
+
+void cpu_store_kv(const CpuContext *context, const StoreKvOp *op, const Batch *batch, int32_t rows);
+size_t cpu_range_attention_workspace_bytes(const CpuContext *context, const RangeAttentionOp *op);
+void cpu_range_attention(const CpuContext *context, const RangeAttentionOp *op, const Batch *batch, int32_t rows);
 
 size_t cpu_sample_workspace_bytes(const CpuContext *context, const SampleOp *op);
 void cpu_sample(const CpuContext *context, const SampleOp *op, const Launch *launch);

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "common/dtype.h"
+#include "common/encoder_config.h"
 
 enum {
     PACKED_ROWS_MULTIPLE = 12,    /* of every level's tile of rows */
@@ -86,6 +87,7 @@ typedef struct {
     void (*rms_norm)(float *out, const float *in, const void *weight, DType dtype, float epsilon, int32_t count);
     /* out[i] = silu(gate[i]) * up[i] */
     void (*swiglu)(float *out, const float *gate, const float *up, int32_t count);
+    void (*activate)(float *values, int32_t count, Nonlinearity function);
     /* Rotates one head in place, and scales it. */
     void (*rotate)(float *head, const float *angles, float scale, int32_t width);
 

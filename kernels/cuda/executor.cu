@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/encoder/encoder.cuh"
 #include "kernels/cuda/guess.cuh"
 #include "kernels/cuda/ops.cuh"
 
@@ -143,6 +144,20 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_guess(context, op.guess, step, error);
     case OP_COPY_ROWS:
         return run_copy_rows(context, op.copy_rows, rows, error);
+    case OP_TAKE_ROWS:
+        return run_take_rows(context, op.take_rows, rows, error);
+    case OP_LAYER_NORM:
+        return run_layer_norm(context, op.layer_norm, rows, error);
+    case OP_ACTIVATE:
+        return run_activate(context, op.activate, rows, error);
+    case OP_AXIS_ANGLES:
+        return run_axis_angles(context, op.axis_angles, rows, error);
+    case OP_STORE_KV:
+        return run_store_kv(context, op.store_kv, rows, error);
+    case OP_RANGE_ATTENTION:
+        return run_range_attention(context, op.range_attention, step, error);
+    case OP_POOL:
+        return run_pool(context, op.pool, step, error);
     case OP_KIND_COUNT:
         break;
     }

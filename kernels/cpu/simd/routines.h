@@ -1,6 +1,7 @@
 /* Defines a level's table of routines. See types.h. */
 #pragma once
 
+#include "kernels/cpu/simd/activate.h"
 #include "kernels/cpu/simd/attend.h"
 #include "kernels/cpu/simd/logits.h"
 #include "kernels/cpu/simd/matrix.h"
@@ -12,6 +13,7 @@ const Routines LEVEL_ROUTINES = {
     .add = add,
     .rms_norm = rms_norm,
     .swiglu = swiglu,
+    .activate = activate,
     .rotate = rotate,
     .pack = pack,
     .multiply = multiply,
