@@ -30,7 +30,9 @@ class Deployment:
         self.model = model
         self.servers = []
         self.dist_port = free_port()
-        self._flags = ("--device", device, "--skip-tokenizer-init", "--max-total-tokens", 65536)
+        self._flags = ("--device", device, "--max-total-tokens", 65536)
+        if not (model / "tokenizer.json").exists():
+            self._flags += ("--skip-tokenizer-init",)
         if device == "cuda":
             self._flags += ("--gpu-id-step", 0)
         self._stack = contextlib.ExitStack()
