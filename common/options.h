@@ -65,6 +65,18 @@ typedef struct {
     bool disable_radix_cache;
     bool disable_overlap_schedule;
 
+    /* Speculative decoding: see speculation.h */
+    const char *speculative_algorithm; /* NULL, none, NGRAM, STANDALONE, EAGLE, EAGLE3, NEXTN */
+    const char *speculative_draft_model_path;
+    const char *speculative_draft_model_revision;
+    const char *speculative_draft_load_format; /* NULL takes load_format */
+    const char *speculative_token_map;         /* a file */
+    int32_t speculative_num_steps;
+    int32_t speculative_eagle_topk;
+    int32_t speculative_num_draft_tokens;
+    int32_t speculative_ngram_max_match_window_size;
+    bool speculative_fixed_depth;
+
     /* Device */
     const char *device;                    /* auto, cuda, cpu */
     const char *attention_backend;         /* NULL picks the fastest that can serve the model */

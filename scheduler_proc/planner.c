@@ -3,6 +3,7 @@
 #include "common/arithmetic.h"
 #include "common/clock.h"
 #include "scheduler_proc/admission.h"
+#include "scheduler_proc/guesses.h"
 
 #define STALL_TARGET_NS (100 * NS_PER_MS) /* the longest that prompts should hold up a stream */
 
@@ -11,15 +12,16 @@ enum {
     EFFICIENT_ROWS = 1024, /* smaller steps spend much of their time reading weights */
 };
 
-static bool is_decoding(const Request *request)
+/* One whose guesses reach its limit waits to learn how many were right. */
+static bool wants_row(const Request *request)
 {
-    return request->issued_rows >= request->admitted_tokens;
+    return request_is_decoding(request) && request->issued_rows < request_row_limit(request);
 }
 
 static void issue_rows(Shard *shard, Step *step, Request *request, int32_t count)
 {
     step_add_rows(step, request, count);
-    if (request->issued_rows == request_row_limit(request))
+    if (request->issued_rows == request_row_limit(request) && !request->open_guesses)
         state_drain(shard, request);
 }
 
@@ -48,11 +50,11 @@ static bool add_decodes(Shard *shard, Step *step)
 {
     bool all_fit = true;
     for (Request *request = TAILQ_FIRST(&shard->running), *next; request; request = next) {
-        bool runs = is_decoding(request) && find_room(shard, step, request);
-        all_fit = all_fit && (runs || !is_decoding(request));
+        bool runs = wants_row(request) && find_room(shard, step, request);
+        all_fit = all_fit && (runs || !wants_row(request));
         /* Only now, since finding room may have preempted the next request, or this one if it was the last. */
         next = request->state == REQUEST_RUNNING ? TAILQ_NEXT(request, queue_entry) : NULL;
-        if (runs)
+        if (runs && !guesses_issue(shard, step, request))
             issue_rows(shard, step, request, 1);
     }
     return all_fit;
@@ -93,12 +95,12 @@ static void start_prompts(Admission *admission, Step *step, int32_t row_budget, 
 static void add_prompts(Admission *admission, Step *step, int32_t row_budget)
 {
     for (Request *request = TAILQ_FIRST(&admission->shard->running), *next; request; request = next) {
-        if (!is_decoding(request))
+        if (!request_is_decoding(request))
             start_prompts(admission, step, row_budget, request);
         if (request->state != REQUEST_RUNNING)
             break;
         next = TAILQ_NEXT(request, queue_entry);
-        if (!is_decoding(request) && step->row_count < row_budget)
+        if (!request_is_decoding(request) && step->row_count < row_budget)
             add_chunk(admission->shard, step, request, row_budget);
     }
     start_prompts(admission, step, row_budget, NULL);
@@ -122,6 +124,7 @@ static void fill_with_prompts(Shard *shard, Step *step, bool has_streams)
 bool planner_fill(Scheduler *scheduler, uint64_t number)
 {
     bool has_streams = false, has_rows = false;
+    guesses_begin_step(scheduler);
     for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
         Step *step = state_step(shard, number);
         step_begin(step, number);

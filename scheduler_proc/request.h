@@ -8,6 +8,7 @@
 
 #include "common/arena.h"
 #include "proto/front.pb-c.h"
+#include "scheduler_proc/guess_policy.h"
 #include "scheduler_proc/page_pool.h"
 #include "scheduler_proc/rank_set.h"
 
@@ -48,8 +49,11 @@ struct Request {
     int32_t slot;
     PageTable table;
     int32_t admitted_tokens; /* known when it took the slot; the tokens of later rows are read on the device */
-    int32_t issued_rows;     /* cache hits included */
+    int32_t issued_rows;     /* cache hits included, and open guesses */
     int32_t steps_in_flight;
+    int32_t open_guesses;   /* in steps that are not yet settled */
+    uint32_t wrong_guesses; /* taken back so far; it may wrap */
+    GuessRecord guess_record;
 
     /* What the tokenizer process is told, and how much of it has been told. */
     int32_t cached_tokens;
@@ -78,6 +82,11 @@ static inline int32_t request_row_limit(const Request *request)
 static inline int32_t request_known_tokens(const Request *request)
 {
     return (int32_t)request->tokens.count;
+}
+
+static inline bool request_is_decoding(const Request *request)
+{
+    return request->issued_rows >= request->admitted_tokens;
 }
 
 static inline Prefix request_prefix(const Request *request, int32_t token_count)

@@ -4,6 +4,7 @@
 
 #include "proto/message.h"
 #include "scheduler_proc/admission.h"
+#include "scheduler_proc/guesses.h"
 #include "scheduler_proc/planner.h"
 
 /* Walks a step's sequences beside its result, which has entries for only some of them. */
@@ -15,7 +16,8 @@ typedef struct {
     size_t extras_read;
 
     const StepSequence *sequence;
-    int32_t *token;            /* NULL unless the sequence drew one */
+    int32_t *tokens;
+    size_t token_count;
     Pb__SequenceResult *extra; /* or NULL */
 } Cursor;
 
@@ -27,7 +29,10 @@ static bool cursor_next(Cursor *at)
     int32_t index = (int32_t)at->sequences_read++;
     bool has_extra = at->extras_read < result->n_sequences && result->sequences[at->extras_read]->sequence == index;
     at->sequence = &at->step->sequences.items[index];
-    at->token = at->sequence->draws ? &result->tokens[at->tokens_read++] : NULL;
+    at->token_count =
+        at->sequence->guess_depth ? (size_t)(at->sequence->end - at->sequence->start) : at->sequence->draws;
+    at->tokens = at->token_count ? &result->tokens[at->tokens_read] : NULL;
+    at->tokens_read += at->token_count;
     at->extra = has_extra ? result->sequences[at->extras_read++] : NULL;
     return true;
 }
@@ -55,8 +60,9 @@ static bool check_sequence(const Shard *shard, const Cursor *at, Error *error)
     const Pb__SequenceResult *extra = at->extra;
     if (extra && extra->failure)
         return true;
-    if (at->token && (*at->token < 0 || *at->token >= shard->scheduler->vocabulary_size))
-        return error_set(error, ERROR_SYSTEM, "Token %d is outside the vocabulary.", *at->token);
+    for (size_t i = 0; i < at->token_count; i++)
+        if (at->tokens[i] < 0 || at->tokens[i] >= shard->scheduler->vocabulary_size)
+            return error_set(error, ERROR_SYSTEM, "Token %d is outside the vocabulary.", at->tokens[i]);
     if (extra && extra->scores && !scores_fit(extra->scores, at->sequence))
         return error_set(error, ERROR_SYSTEM, "The scores of sequence %d do not fit its rows.", extra->sequence);
     if (extra && extra->hidden_states && !hidden_states_fit(extra->hidden_states, at->sequence))
@@ -119,35 +125,58 @@ static Pb__HiddenStates *take_new_hidden_states(Request *request, Pb__HiddenStat
     return states;
 }
 
-/* Returns NULL if the sequence yielded nothing new. */
-static Pb__Output *report(Shard *shard, const Cursor *at)
+#define DROP_TRAILING(message, field, dropped, total) \
+    ((message)->n_##field -= (message)->n_##field / (total) * (dropped))
+
+/* Accepted guesses may run past a stop token. Returns the position at which the rows that count end. */
+static int32_t cut_at_stop_token(Cursor *at)
 {
+    size_t total = at->token_count, dropped = 0;
+    for (size_t i = 0; i < total && !dropped; i++)
+        dropped = request_stops_at(at->sequence->request, at->tokens[i]) ? total - 1 - i : 0;
+    at->token_count -= dropped;
+    Pb__Scores *scores = dropped && at->extra ? at->extra->scores : NULL;
+    if (scores) {
+        DROP_TRAILING(scores, logprobs, dropped, total);
+        DROP_TRAILING(scores, top_tokens, dropped, total);
+        DROP_TRAILING(scores, top_logprobs, dropped, total);
+        DROP_TRAILING(scores, chosen_logprobs, dropped, total);
+    }
+    if (dropped && at->extra && at->extra->hidden_states)
+        DROP_TRAILING(at->extra->hidden_states, values, dropped, total);
+    return at->sequence->end - (int32_t)dropped;
+}
+
+/* Returns NULL if the sequence yielded nothing new. */
+static Pb__Output *report(Shard *shard, Cursor *at)
+{
+    int32_t end = cut_at_stop_token(at);
     Request *request = at->sequence->request;
     const Pb__SequenceResult *extra = at->extra;
     Pb__Scores *scores = extra && extra->scores ? take_new_scores(request, extra->scores) : NULL;
     Pb__HiddenStates *states =
-        extra && extra->hidden_states ? take_new_hidden_states(request, extra->hidden_states, at->sequence->end) : NULL;
-    if (!at->token && !scores && !states)
+        extra && extra->hidden_states ? take_new_hidden_states(request, extra->hidden_states, end) : NULL;
+    if (!at->tokens && !scores && !states)
         return NULL;
 
     Pb__Output *output = outbox_add_output(&shard->scheduler->outbox, request);
     output->scores = scores;
     output->hidden_states = states;
-    if (at->token) {
-        output->tokens = at->token;
-        output->n_tokens = 1;
-        array_push(&request->tokens, *at->token);
-        shard->load.tokens_generated++;
-    }
+    output->tokens = at->tokens;
+    output->n_tokens = at->token_count;
+    for (size_t i = 0; i < at->token_count; i++)
+        array_push(&request->tokens, at->tokens[i]);
+    shard->load.tokens_generated += at->token_count;
+    guesses_report(shard, at->sequence, output);
     return output;
 }
 
 static bool find_finish(const Cursor *at, Pb__Finish__Reason *reason)
 {
     const Request *request = at->sequence->request;
-    if (at->token && request_stops_at(request, *at->token))
+    if (at->tokens && request_stops_at(request, at->tokens[at->token_count - 1]))
         *reason = PB__FINISH__REASON__STOP_TOKEN;
-    else if (at->token && at->extra && at->extra->grammar_ended)
+    else if (at->tokens && at->extra && at->extra->grammar_ended)
         *reason = PB__FINISH__REASON__GRAMMAR_END;
     else if (at->sequence->end == request_row_limit(request))
         *reason = PB__FINISH__REASON__LENGTH;
@@ -156,7 +185,7 @@ static bool find_finish(const Cursor *at, Pb__Finish__Reason *reason)
     return true;
 }
 
-static void retire_sequence(Shard *shard, const Cursor *at)
+static void retire_sequence(Shard *shard, Cursor *at)
 {
     Request *request = at->sequence->request;
     request->steps_in_flight--;
@@ -191,6 +220,7 @@ static void retire_oldest(Scheduler *scheduler)
         shard->load_has_changed |= step->row_count > 0;
     }
     planner_note_duration(scheduler, row_count, scheduler->now_ns - scheduler->busy_since_ns);
+    guesses_note_duration(scheduler, number, scheduler->now_ns - scheduler->busy_since_ns);
     scheduler->busy_since_ns = scheduler->now_ns;
 }
 
@@ -217,7 +247,7 @@ bool results_take(Scheduler *scheduler, int32_t rank, const Pb__StepResult *resu
     if (!note_checksum(step, rank, result->checksum, error))
         return false;
     if (layout_leads_shard(&scheduler->layout, rank)) {
-        if (!check_result(shard, step, result, error))
+        if (!guesses_settle(shard, step, result, error) || !check_result(shard, step, result, error))
             return error_prefix(error, "Rank %d's result for step %" PRIu64 " is malformed", rank, step->number);
         arena_reset(&step->result_arena);
         step->result = message_copy(&step->result_arena, &result->base);

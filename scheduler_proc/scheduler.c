@@ -49,6 +49,7 @@ Scheduler *scheduler_create(const Options *options, const Pb__Capacity *capacity
         .page_tokens = capacity->page_tokens,
         .step_rows_max = capacity->step_tokens,
         .request_tokens_max = (int32_t)MIN(pool_tokens, capacity->context_tokens),
+        .guess_policy = {speculation_of(options), .is_fixed = options->speculative_fixed_depth},
         .shards = NEW_ARRAY(Shard, options_shard_count(options)),
     };
     for (int32_t number = 0; number < scheduler->layout.shard_count; number++)

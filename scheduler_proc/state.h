@@ -44,6 +44,8 @@ struct Shard {
 
     Step steps[STEPS_IN_FLIGHT_MAX]; /* a ring, by number */
     bool has_room;                   /* in the step being planned, every request that decodes has found a page */
+    int32_t stream_count;            /* under speculation: those requests */
+    int32_t spare_guess_rows;        /* and the room that is left for their guesses */
 
     Pb__Load load; /* its totals are always current */
     bool load_has_changed;
@@ -69,6 +71,7 @@ struct Scheduler {
     uint64_t retired_steps;
     int64_t busy_since_ns; /* when the device could start on the oldest step in flight */
     int64_t row_cost_ns;   /* in the last large step; 0 before there is one */
+    GuessPolicy guess_policy;
 
     ARRAY(uint64_t) pending_flushes; /* control ids */
     ProfileCall profile;

@@ -3,9 +3,10 @@
 void step_begin(Step *step, uint64_t number)
 {
     step->number = number;
-    step->row_count = step->draw_count = 0;
+    step->row_count = step->draw_count = step->guesser_count = 0;
     step->sequences.count = step->admissions.count = step->page_writes.count = 0;
     step->slots.count = step->token_counts.count = step->followers.count = step->tokens.count = 0;
+    step->guess_depths.count = 0;
     step->report_count = 0;
     step->has_long = false;
     step->result = NULL;
@@ -21,6 +22,7 @@ void step_release(Step *step)
     free(step->token_counts.items);
     free(step->followers.items);
     free(step->tokens.items);
+    free(step->guess_depths.items);
     arena_release(&step->message_arena);
     arena_release(&step->result_arena);
 }
@@ -80,12 +82,26 @@ void step_add_rows(Step *step, Request *request, int32_t count)
     array_push(&step->slots, request->slot);
     array_push(&step->token_counts, is_known ? count : 0);
     array_push(&step->followers, follower);
-    array_push(&step->sequences, (StepSequence){request, start, end, follower == FOLLOWER_DRAW});
+    array_push(&step->guess_depths, 0);
+    array_push(&step->sequences, (StepSequence){request, start, end, follower == FOLLOWER_DRAW,
+                                                .earlier_wrong_guesses = request->wrong_guesses});
     step->row_count += count;
     step->has_long |= count > 1;
     step->draw_count += follower == FOLLOWER_DRAW;
     request->issued_rows = end;
     request->steps_in_flight++;
+}
+
+void step_add_guesses(Step *step, int32_t depth, int32_t count)
+{
+    StepSequence *sequence = &step->sequences.items[step->sequences.count - 1];
+    sequence->guess_depth = step->guess_depths.items[step->sequences.count - 1] = depth;
+    sequence->guess_count = count;
+    sequence->request->issued_rows += count;
+    sequence->request->open_guesses += count;
+    step->row_count += count;
+    step->has_long = true;
+    step->guesser_count++;
 }
 
 Pb__Step step_message(const Step *step)
@@ -102,5 +118,7 @@ Pb__Step step_message(const Step *step)
     message.n_slots = message.n_token_counts = message.n_followers = step->sequences.count;
     message.tokens = step->tokens.items;
     message.n_tokens = step->tokens.count;
+    message.guess_depths = step->guess_depths.items;
+    message.n_guess_depths = step->guesser_count ? step->guess_depths.count : 0;
     return message;
 }

@@ -12,15 +12,19 @@ enum {
 
 typedef struct {
     Request *request;
-    int32_t start; /* positions */
+    int32_t start; /* positions; too high by any wrong guesses, until the step is settled */
     int32_t end;
     bool draws;
+    int32_t guess_depth;
+    int32_t guess_count;
+    uint32_t earlier_wrong_guesses; /* the request's, when this was issued */
 } StepSequence;
 
 typedef struct {
     uint64_t number;
     int32_t row_count;
-    int32_t draw_count;
+    int32_t draw_count; /* with the accepted guesses, once it is settled */
+    int32_t guesser_count;
     bool has_long;
     ARRAY(StepSequence) sequences;
 
@@ -30,6 +34,7 @@ typedef struct {
     ARRAY(int32_t) token_counts;
     ARRAY(int32_t) followers;
     ARRAY(int32_t) tokens;
+    ARRAY(int32_t) guess_depths;
     Arena message_arena;
 
     int32_t report_count;
@@ -48,6 +53,8 @@ void step_add_admission(Step *step, const Request *request);
 void step_add_page_write(Step *step, const Request *request, int32_t ordinal);
 /* Issues the request's next rows, whose pages it must have. Past its admitted tokens, rows come one at a time. */
 void step_add_rows(Step *step, Request *request, int32_t count);
+/* Lets the last sequence added, which must be a decoding one, make `count` guesses. */
+void step_add_guesses(Step *step, int32_t depth, int32_t count);
 
 /* Borrows from the step and its requests. */
 Pb__Step step_message(const Step *step);

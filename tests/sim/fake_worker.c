@@ -35,6 +35,8 @@ struct FakeWorker {
     const JobList *jobs;
     int32_t shard;
     bool returns_tokens;
+    Speculation speculation;
+    int32_t hit_percent;
     Slot *slots;
     uint64_t *kv;
     LastUse *page_uses;
@@ -52,6 +54,9 @@ typedef struct {
     int32_t follower;
     Pb__SequenceResult *result;
     Arena *arena;
+    int32_t guess_depth;
+    int32_t drawn[GUESS_NODES_MAX];
+    int32_t drawn_count;
 } Run;
 
 FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs, int32_t shard, bool returns_tokens)
@@ -67,6 +72,12 @@ FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs
         .page_uses = NEW_ARRAY(LastUse, capacity->page_count),
     };
     return worker;
+}
+
+void fake_worker_guess(FakeWorker *worker, Speculation speculation, int32_t hit_percent)
+{
+    worker->speculation = speculation;
+    worker->hit_percent = hit_percent;
 }
 
 void fake_worker_destroy(FakeWorker *worker)
@@ -194,15 +205,15 @@ static uint64_t append_kv(FakeWorker *worker, Slot *slot, uint64_t context, int3
 
 static void add_score(const Run *run, uint64_t context, int32_t token)
 {
-    size_t top_count = (size_t)run->slot->scoring.top_count;
+    size_t top_count = (size_t)run->slot->scoring.top_count, most_rows = (size_t)run->row_count + run->guess_depth;
     Pb__Scores *scores = run->result->scores;
     if (!scores) {
         scores = run->result->scores = ARENA_NEW(run->arena, Pb__Scores);
         pb__scores__init(scores);
         scores->first_position = run->slot->length;
-        scores->logprobs = ARENA_ARRAY(run->arena, float, run->row_count);
-        scores->top_tokens = ARENA_ARRAY(run->arena, int32_t, top_count * run->row_count);
-        scores->top_logprobs = ARENA_ARRAY(run->arena, float, top_count * run->row_count);
+        scores->logprobs = ARENA_ARRAY(run->arena, float, most_rows);
+        scores->top_tokens = ARENA_ARRAY(run->arena, int32_t, top_count * most_rows);
+        scores->top_logprobs = ARENA_ARRAY(run->arena, float, top_count *most_rows);
     }
     scores->logprobs[scores->n_logprobs++] = toy_score(context, token, 0);
     for (size_t rank = 1; rank <= top_count; rank++)
@@ -217,13 +228,13 @@ static void add_hidden_state(const Run *run, uint64_t context)
         states = run->result->hidden_states = ARENA_NEW(run->arena, Pb__HiddenStates);
         pb__hidden_states__init(states);
         states->first_position = run->slot->length - 1;
-        states->values = ARENA_ARRAY(run->arena, float, (size_t)HIDDEN_WIDTH * run->row_count);
+        states->values = ARENA_ARRAY(run->arena, float, (size_t)HIDDEN_WIDTH *(run->row_count + run->guess_depth));
     }
     for (int32_t column = 0; column < HIDDEN_WIDTH; column++)
         states->values[states->n_values++] = toy_hidden_state(context, column);
 }
 
-static int32_t draw(const FakeWorker *worker, const Run *run, uint64_t context)
+static int32_t draw(const FakeWorker *worker, Run *run, uint64_t context)
 {
     Slot *slot = run->slot;
     const JobSpec *spec = &slot->job->spec;
@@ -235,7 +246,7 @@ static int32_t draw(const FakeWorker *worker, const Run *run, uint64_t context)
     run->result->has_grammar_ended = run->result->grammar_ended = toy_grammar_has_ended(slot->grammar_state);
     if (slot->length == spec->failing_position)
         run->result->failure = FAILURE_MESSAGE;
-    return slot->last_drawn;
+    return run->drawn[run->drawn_count++] = slot->last_drawn;
 }
 
 /* Scores output that is being computed again too, as worker.proto allows, for the scheduler to cut off. */
@@ -246,7 +257,27 @@ static bool is_scored(const Slot *slot)
     return slot->scoring.has_prompt_start && slot->length >= slot->scoring.prompt_start;
 }
 
-static void run_rows(FakeWorker *worker, const Run *run)
+/* Leaves rubbish in all the room that the guesses may use. */
+static void write_guesses(FakeWorker *worker, Slot *slot, int32_t depth)
+{
+    int32_t root = slot->length, end = root + speculation_room(&worker->speculation, depth);
+    EXPECT(depth <= worker->speculation.depth && end <= (int32_t)slot->pages.count * worker->capacity.page_tokens,
+           "a guess has no page");
+    EXPECT(end < slot->job->spec.prompt_tokens + slot->job->spec.max_new_tokens, "a guess runs past max_new_tokens");
+    while (slot->length < end)
+        append_kv(worker, slot, 0, -1);
+    slot->length = root;
+}
+
+/* As on a device, a guess is not accepted if it ends the grammar or if nothing can be drawn after it. */
+static bool accepts_guess(const FakeWorker *worker, const Run *run, uint64_t context)
+{
+    return run->drawn_count <= run->guess_depth && !run->result->grammar_ended && !run->result->failure &&
+           run->slot->length + 1 != run->slot->job->spec.failing_position &&
+           mix(context, 1) % 100 < (uint64_t)worker->hit_percent;
+}
+
+static void run_rows(FakeWorker *worker, Run *run)
 {
     Slot *slot = run->slot;
     EXPECT(slot->job && slot->use.steps_through < worker->step_count, "a slot is empty, or twice in a step");
@@ -257,9 +288,13 @@ static void run_rows(FakeWorker *worker, const Run *run)
     slot->use.steps_through = worker->step_count;
 
     uint64_t context = read_context(worker, slot);
-    for (int32_t row = 0; row < run->row_count; row++) {
-        EXPECT(run->tokens[row] >= 0, "a row reads a token that its slot has not drawn");
-        context = append_kv(worker, slot, context, run->tokens[row]);
+    if (run->guess_depth > 0)
+        write_guesses(worker, slot, run->guess_depth);
+    for (int32_t row = 0; row < run->row_count || (run->guess_depth > 0 && accepts_guess(worker, run, context));
+         row++) {
+        int32_t token = row < run->row_count ? run->tokens[row] : slot->last_drawn;
+        EXPECT(token >= 0, "a row reads a token that its slot has not drawn");
+        context = append_kv(worker, slot, context, token);
         int32_t next = row + 1 < run->row_count ? run->tokens[row + 1] : run->follower;
         bool draws = next == FOLLOWER_DRAW;
         if (draws)
@@ -284,13 +319,17 @@ static Run *describe_runs(const FakeWorker *worker, const Pb__Step *step, Arena 
     for (size_t i = 0; i < step->n_slots; i++) {
         Slot *slot = slot_at(worker, step->slots[i]);
         const int32_t *tokens = step->token_counts[i] ? step->tokens + token_count : &slot->last_drawn;
-        runs[i] =
-            (Run){slot, tokens, MAX(step->token_counts[i], 1), step->followers[i], ARENA_NEW(arena, Pb__SequenceResult),
-                  arena};
+        runs[i] = (Run){slot,
+                        tokens,
+                        MAX(step->token_counts[i], 1),
+                        step->followers[i],
+                        ARENA_NEW(arena, Pb__SequenceResult),
+                        arena,
+                        .guess_depth = step->n_guess_depths ? step->guess_depths[i] : 0};
         pb__sequence_result__init(runs[i].result);
         runs[i].result->sequence = (int32_t)i;
         token_count += (size_t)step->token_counts[i];
-        row_count += runs[i].row_count;
+        row_count += runs[i].row_count + speculation_rows(&worker->speculation, runs[i].guess_depth) - 1;
     }
     assert_int_equal(token_count, step->n_tokens);
     EXPECT(row_count <= worker->capacity.step_tokens, "a step has %d rows", row_count);
@@ -302,19 +341,22 @@ static Pb__StepResult *gather_result(const FakeWorker *worker, const Pb__Step *s
     Pb__StepResult *result = ARENA_NEW(arena, Pb__StepResult);
     pb__step_result__init(result);
     result->number = step->number;
-    result->tokens = ARENA_ARRAY(arena, int32_t, step->n_slots);
+    result->tokens = ARENA_ARRAY(arena, int32_t, step->n_slots * (worker->speculation.depth + 1));
+    result->accepted_guesses = ARENA_ARRAY(arena, int32_t, step->n_slots);
     result->sequences = ARENA_ARRAY(arena, Pb__SequenceResult *, step->n_slots);
     for (size_t i = 0; i < step->n_slots; i++) {
         Pb__SequenceResult *extra = runs[i].result;
-        if (runs[i].follower == FOLLOWER_DRAW) {
-            result->checksum = mix(result->checksum, (uint64_t)runs[i].slot->last_drawn);
-            result->tokens[result->n_tokens++] = extra->failure ? -1 : runs[i].slot->last_drawn;
+        for (const int32_t *token = runs[i].drawn; token < runs[i].drawn + runs[i].drawn_count; token++) {
+            result->checksum = mix(result->checksum, (uint64_t)*token);
+            result->tokens[result->n_tokens++] = extra->failure ? -1 : *token;
         }
+        if (runs[i].guess_depth > 0)
+            result->accepted_guesses[result->n_accepted_guesses++] = runs[i].drawn_count - 1;
         if (extra->scores || extra->hidden_states || extra->grammar_ended || extra->failure)
             result->sequences[result->n_sequences++] = extra;
     }
     if (!worker->returns_tokens)
-        result->n_tokens = result->n_sequences = 0;
+        result->n_tokens = result->n_sequences = result->n_accepted_guesses = 0;
     return result;
 }
 
@@ -328,7 +370,7 @@ Pb__StepResult *fake_worker_run(FakeWorker *worker, const Pb__Step *step, uint64
         write_page(worker, step->page_writes + i);
 
     /* Last first: on a device they run together, so none may depend on an earlier one. */
-    const Run *runs = describe_runs(worker, step, arena);
+    Run *runs = describe_runs(worker, step, arena);
     for (size_t i = step->n_slots; i-- > 0;)
         run_rows(worker, &runs[i]);
     return gather_result(worker, step, runs, arena);

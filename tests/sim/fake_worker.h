@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/arena.h"
+#include "common/speculation.h"
 #include "proto/worker.pb-c.h"
 #include "tests/sim/job.h"
 
@@ -10,6 +11,8 @@ typedef struct FakeWorker FakeWorker;
 
 /* It learns which job an Admission is for from Sampling.top_k, which the toy model has no other use for. */
 FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs, int32_t shard, bool returns_tokens);
+/* Each level of its guesses is then right so often. */
+void fake_worker_guess(FakeWorker *worker, Speculation speculation, int32_t hit_percent);
 void fake_worker_destroy(FakeWorker *worker);
 
 /* `reported_steps` is how many steps the scheduler had heard of from every rank when it sent this one. */

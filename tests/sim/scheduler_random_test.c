@@ -24,7 +24,19 @@ typedef struct {
     uint64_t steps;
     uint64_t uneven_steps; /* with shards idle, prefilling and decoding, in a graph */
     uint64_t split_steps;
+    uint64_t accepted_guesses;
 } Campaign;
+
+static void choose_speculation(Random *random, Setup *setup)
+{
+    Options *options = &setup->options;
+    options->speculative_algorithm = "EAGLE";
+    options->speculative_num_steps = random_between(random, 1, 6);
+    options->speculative_eagle_topk = random_between(random, 1, 3);
+    options->speculative_num_draft_tokens = random_between(random, 2, 10);
+    options->speculative_fixed_depth = random_one_in(random, 2);
+    setup->guess_hit_percent = random_between(random, 0, 100);
+}
 
 static Setup random_setup(Random *random)
 {
@@ -57,6 +69,8 @@ static Setup random_setup(Random *random)
     setup.seed = random->state;
     setup.delay_ns_max = random_one_in(random, 2) ? 0 : random_between(random, 0, 3 * NS_PER_MS);
     setup.grammar_ns_max = random_between(random, 0, 20 * NS_PER_MS);
+    if (random_one_in(random, 3))
+        choose_speculation(random, &setup);
     return setup;
 }
 
@@ -145,6 +159,7 @@ static void run_seed(Campaign *campaign)
         campaign->finishes[seen->jobs.items[id]->received.reason]++;
     campaign->preemptions += seen->load.preemptions;
     campaign->cached_tokens += seen->load.prompt_tokens_cached;
+    campaign->accepted_guesses += seen->load.accepted_guesses;
     campaign->steps += seen->load.steps;
     for (size_t i = 0; i < seen->steps.count; i++) {
         const StepRecord *step = &seen->steps.items[i];
@@ -168,6 +183,7 @@ static void every_request_gets_what_it_would_alone(void **state)
     /* The traffic must be hard enough to prove something. */
     assert_true(campaign->preemptions > seed_count && campaign->cached_tokens > seed_count);
     assert_true(campaign->uneven_steps > seed_count / 10 && campaign->split_steps > seed_count);
+    assert_true(campaign->accepted_guesses > 10 * seed_count);
     for (int reason = 0; reason < REASON_COUNT; reason++)
         assert_true(campaign->finishes[reason] > seed_count / 10);
 }

@@ -130,6 +130,7 @@ static void check_header(Simulation *simulation, int32_t shard, const Pb__Step *
                "an eager step is padded, or split unevenly");
     for (size_t i = 0; i < step->n_token_counts; i++)
         EXPECT(step->token_counts[i] <= 1 || header->has_long, "the header hides a prompt");
+    EXPECT(step->n_guess_depths == 0 || header->has_long, "the header hides guesses");
 }
 
 static void record_step(Simulation *simulation, int32_t shard, const Pb__Step *step)
@@ -142,11 +143,16 @@ static void record_step(Simulation *simulation, int32_t shard, const Pb__Step *s
         array_push(&seen->steps, (StepRecord){.issued_ns = seen->now_ns});
     for (size_t i = 0; i < step->n_token_counts; i++)
         decode_count += step->token_counts[i] == 0;
-    check_header(simulation, shard, step, decode_count + (int32_t)step->n_tokens);
+    Speculation speculation = speculation_of(options);
+    int32_t guessed_rows = 0;
+    for (size_t i = 0; i < step->n_guess_depths; i++)
+        guessed_rows += speculation_rows(&speculation, step->guess_depths[i]) - 1;
+    check_header(simulation, shard, step, decode_count + guessed_rows + (int32_t)step->n_tokens);
 
     StepRecord *record = &seen->steps.items[seen->steps.count - 1];
     record->decode_count += decode_count;
-    record->row_count += decode_count + (int32_t)step->n_tokens;
+    record->guessed_rows += guessed_rows;
+    record->row_count += decode_count + guessed_rows + (int32_t)step->n_tokens;
     record->idle_shards += step->n_slots == 0;
     record->prefilling_shards += step->n_tokens > 0;
     record->is_split = step->header && step->header->n_shard_rows > (size_t)shard_count;
@@ -209,6 +215,7 @@ static void take_load(Simulation *simulation, const Pb__Load *load)
     assert_in_range(load->running_requests, 0, capacity->slot_count);
 
     Pb__Load *sum = &simulation->seen.load, *last = &simulation->seen.shard_loads[load->shard];
+    sum->accepted_guesses += load->accepted_guesses - last->accepted_guesses;
     sum->running_requests += load->running_requests - last->running_requests;
     sum->waiting_requests += load->waiting_requests - last->waiting_requests;
     sum->used_tokens += load->used_tokens - last->used_tokens;
@@ -368,9 +375,11 @@ Simulation *simulation_create(const Setup *setup)
     simulation->scheduler = scheduler_create(&simulation->setup.options, capacity, setup->rank_count,
                                              (SchedulerOutlet){simulation, to_workers, to_front});
     int32_t shard_ranks = setup->rank_count / options_shard_count(&setup->options);
-    for (int32_t i = 0; i < setup->rank_count; i++)
+    for (int32_t i = 0; i < setup->rank_count; i++) {
         simulation->ranks[i].worker =
             fake_worker_create(capacity, &simulation->seen.jobs, i / shard_ranks, i % shard_ranks == 0);
+        fake_worker_guess(simulation->ranks[i].worker, speculation_of(&setup->options), setup->guess_hit_percent);
+    }
     return simulation;
 }
 

@@ -18,6 +18,7 @@ typedef struct {
     int32_t grammar_ns_max;
     int64_t step_ns;
     int64_t row_ns;
+    int32_t guess_hit_percent;
 } Setup;
 
 /* Over all shards. */
@@ -25,6 +26,7 @@ typedef struct {
     int64_t issued_ns;
     int32_t row_count;
     int32_t decode_count;
+    int32_t guessed_rows;
     int32_t idle_shards;
     int32_t prefilling_shards;
     bool is_split;
