@@ -55,6 +55,7 @@ typedef struct {
     double mem_fraction_static;
     int32_t max_running_requests;
     int32_t max_queued_requests;
+    int32_t max_open_bodies_mib;
     int32_t max_total_tokens;
     int32_t chunked_prefill_size; /* -1: as large as max_prefill_tokens */
     int32_t max_prefill_tokens;

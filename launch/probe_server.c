@@ -12,6 +12,7 @@
 
 #include "common/memory.h"
 #include "common/text.h"
+#include "tokenizer_proc/http/http.h"
 
 enum {
     REQUEST_BYTES_MAX = 1 << 20,
@@ -42,12 +43,14 @@ static void answer(struct evhttp_request *request, void *argument)
     Text path = text_of(given ? given : "");
     /* A connection that stayed open would be cut when the tokenizer process takes over. */
     evhttp_add_header(evhttp_request_get_output_headers(request), "Connection", "close");
-    if (!atomic_load(&server->is_healthy))
+    if (!atomic_load(&server->is_healthy)) {
+        evhttp_add_header(evhttp_request_get_output_headers(request), "Retry-After", HTTP_RETRY_SECONDS);
         refuse(request, HTTP_SERVUNAVAIL, "The server is starting or stopping.");
-    else if (text_is(path, "/health") || text_is(path, "/health_generate") || text_is(path, "/ping"))
+    } else if (text_is(path, "/health") || text_is(path, "/health_generate") || text_is(path, "/ping")) {
         evhttp_send_reply(request, HTTP_OK, NULL, NULL);
-    else
+    } else {
         refuse(request, HTTP_NOTFOUND, "This node answers only /health. The API is on node 0.");
+    }
 }
 
 static void leave_loop(evutil_socket_t descriptor, short events, void *base)

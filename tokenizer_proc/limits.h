@@ -4,8 +4,11 @@
 enum {
     HEADER_BYTES_MAX = 64 << 10,
     BODY_BYTES_MAX = 64 << 20,
-    BODY_VALUES_MAX = 16 << 20,    /* a parsed value takes some 40 times the room of its shortest text */
-    BODY_CONTAINERS_MAX = 1 << 20, /* and an array or object 300 times */
+    BODY_VALUES_MAX = 16 << 20,     /* a parsed value takes some 40 times the room of its shortest text */
+    BODY_CONTAINERS_MAX = 1 << 20,  /* and an array or object 300 times */
+    SMALL_REQUEST_BYTES = 64 << 10, /* such a request is outside --max-open-bodies-mib */
+    UPLOAD_GRACE_SECONDS = 20,
+    UPLOAD_BYTES_PER_SECOND = 16 << 10,
     CONNECTIONS_MAX = 32768,
     OPEN_REQUESTS_MAX = 16384,
     OPEN_SEQUENCES_MAX = 1 << 20,

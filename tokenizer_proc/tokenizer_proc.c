@@ -194,6 +194,12 @@ static void on_request(void *context, HttpExchange *exchange)
     service_handle(&process->service, exchange);
 }
 
+static size_t held_body_bytes(void *context)
+{
+    const Process *process = context;
+    return process->service.body_bytes;
+}
+
 /* Before any thread starts, so that all of them leave these signals to the descriptor. */
 static int open_signals(void)
 {
@@ -230,8 +236,12 @@ static bool open_process(Process *process, const Options *options, Error *error)
     if (!service->engine)
         return false;
     service->generator = generator_create(service->loop, service->engine, options);
-    HttpHandler handler = {
-        .request = on_request, .idle = stop_if_idle, .context = process, .write_refusal = failure_write_unreadable};
+    HttpHandler handler = {.request = on_request,
+                           .idle = stop_if_idle,
+                           .context = process,
+                           .write_refusal = failure_write_unreadable,
+                           .body_bytes_max = (size_t)options->max_open_bodies_mib << 20,
+                           .held_body_bytes = held_body_bytes};
     process->http = http_server_create(service->loop, process->topology->http_listener, handler, error);
     if (!process->http)
         return false;

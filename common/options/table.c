@@ -82,7 +82,10 @@ static const Flag scheduling_flags[] = {
     {COUNT(max_running_requests, "max-running-requests"), .shared = true,
      .help = "The most requests that run at once."},
     {COUNT(max_queued_requests, "max-queued-requests"),
-     .help = "The most requests that wait; more are answered with 503. Without it there is no limit."},
+     .help =
+         "The most requests that wait; more are answered with 503. Without it, only the limit on open requests holds."},
+    {INTEGER(max_open_bodies_mib, "max-open-bodies-mib", 1, 1 << 20), .initial = "2048",
+     .help = "Room for the bodies over 64 KiB that are arriving or being served. Beyond it, one is answered with 503."},
     {COUNT(max_total_tokens, "max-total-tokens"), .shared = true, .help = "The most tokens in the KV pool."},
     {INTEGER(chunked_prefill_size, "chunked-prefill-size", -1, INT32_MAX), .shared = true,
      .help = "The most tokens in one step. -1 means --max-prefill-tokens."},

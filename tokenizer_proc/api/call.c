@@ -4,6 +4,7 @@
 
 #include "common/clock.h"
 #include "tokenizer_proc/api/fields.h"
+#include "tokenizer_proc/limits.h"
 
 enum {
     QUICK_BODY_BYTES = 16 << 10,
@@ -27,6 +28,7 @@ static void destroy(Call *call)
     if (call->follower)
         LIST_REMOVE(call, follower_links);
     call->service->call_count--;
+    call->service->body_bytes -= call->counted_bytes;
     free(call);
 }
 
@@ -299,8 +301,11 @@ void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchan
         call_fail(call, &call->error);
     } else if (endpoint->read) {
         call->raw_body = http_take_body(exchange);
+        size_t bytes = evbuffer_get_length(call->raw_body);
+        call->counted_bytes = bytes > SMALL_REQUEST_BYTES ? bytes : 0;
+        service->body_bytes += call->counted_bytes;
         call->is_coming = endpoint->write_reply != NULL;
-        send_to_pool(call, evbuffer_get_length(call->raw_body) <= QUICK_BODY_BYTES, read_request, after_reading);
+        send_to_pool(call, bytes <= QUICK_BODY_BYTES, read_request, after_reading);
     } else {
         act(call);
     }

@@ -49,6 +49,7 @@ struct Call {
 
     /* Private */
     struct evbuffer *raw_body;
+    size_t counted_bytes; /* its part of Service.body_bytes; what was made of the body stays until the end */
     Job job;
     bool is_held;
     Error error;

@@ -15,6 +15,7 @@ static const Class unauthorized = {401, "AuthenticationError", "authentication_e
 static const Class not_found = {404, "NotFoundError", "invalid_request_error", "not_found_error", NULL};
 static const Class no_model = {404, "NotFoundError", "invalid_request_error", "not_found_error", "model_not_found"};
 static const Class wrong_method = {405, "MethodNotAllowed", "invalid_request_error", "invalid_request_error", NULL};
+static const Class too_slow = {408, "RequestTimeout", "invalid_request_error", "timeout_error", NULL};
 static const Class too_large = {413, "RequestTooLarge", "invalid_request_error", "request_too_large", NULL};
 static const Class internal = {500, "InternalServerError", "server_error", "api_error", NULL};
 static const Class unavailable = {503, "ServiceUnavailable", "server_error", "overloaded_error", NULL};
@@ -109,7 +110,10 @@ void failure_reply_wrong_method(HttpExchange *exchange, Dialect dialect, const c
 
 void failure_write_unreadable(TextBuffer *body, int status, const Error *error)
 {
-    write_failure(body, DIALECT_NATIVE, status == too_large.status ? &too_large : &bad_request, error->message);
+    const Class *class = status == too_large.status  ? &too_large
+                         : status == too_slow.status ? &too_slow
+                                                     : classify(DIALECT_NATIVE, error);
+    write_failure(body, DIALECT_NATIVE, class, error->message);
 }
 
 void failure_end_stream(HttpExchange *exchange, Dialect dialect, const Error *error)

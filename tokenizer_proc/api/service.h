@@ -29,6 +29,7 @@ typedef struct {
     WorkPool *bulk_work;
     LIST_HEAD(, Call) calls;
     size_t call_count;
+    size_t body_bytes;           /* of the calls whose bodies are large */
     LIST_HEAD(, Call) followers; /* see call_follow_earlier */
 } Service;
 

@@ -17,6 +17,7 @@
 #include "common/log.h"
 #include "common/memory.h"
 #include "tokenizer_proc/http/error_pages.h"
+#include "tokenizer_proc/http/uploads.h"
 #include "tokenizer_proc/limits.h"
 
 enum {
@@ -35,6 +36,7 @@ struct HttpServer {
     struct evhttp *http;
     struct evbuffer *outgoing; /* empty between calls */
     HttpHandler handler;
+    Uploads *uploads;
     size_t open_exchanges;
     int listener;
     /* evhttp does not count its connections, but the kernel gives each the lowest free descriptor. */
@@ -78,7 +80,7 @@ static void on_reply_sent(struct evhttp_request *request, void *context)
 {
     (void)request;
     HttpExchange *exchange = context;
-    evhttp_connection_set_closecb(exchange->connection, NULL, NULL);
+    uploads_await(exchange->server->uploads, exchange->socket);
     bufferevent_setwatermark(exchange->socket, EV_READ, 0, 0);
     bufferevent_set_timeouts(exchange->socket, &idle_timeout, &idle_timeout);
     error_pages_replace(exchange->socket, &exchange->server->handler);
@@ -131,6 +133,7 @@ static void on_request(struct evhttp_request *request, void *context)
     exchange->connection = evhttp_request_get_connection(request);
     exchange->socket = evhttp_connection_get_bufferevent(exchange->connection);
     server->open_exchanges++;
+    uploads_finish(server->uploads, exchange->socket);
 
     setsockopt(bufferevent_getfd(exchange->socket), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     bufferevent_set_max_single_write(exchange->socket, WRITE_BYTES_MAX);
@@ -163,6 +166,7 @@ static struct bufferevent *on_accepted(struct event_base *loop, void *context)
     struct bufferevent *socket = bufferevent_socket_new(loop, -1, BEV_OPT_CLOSE_ON_FREE);
     CHECK(socket);
     error_pages_replace(socket, &server->handler);
+    uploads_await(server->uploads, socket);
     return socket;
 }
 
@@ -198,6 +202,7 @@ HttpServer *http_server_create(struct event_base *loop, int listener, HttpHandle
                            .listener = listener,
                            .descriptor_limit = choose_descriptor_limit()};
     CHECK(server->http && server->outgoing);
+    server->uploads = uploads_create(loop, &server->handler);
     evhttp_set_allowed_methods(server->http, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST | EVHTTP_REQ_PUT |
                                                  EVHTTP_REQ_DELETE | EVHTTP_REQ_PATCH | EVHTTP_REQ_OPTIONS);
     evhttp_set_max_headers_size(server->http, HEADER_BYTES_MAX);
@@ -224,6 +229,7 @@ void http_server_destroy(HttpServer *server)
     if (!server)
         return;
     evhttp_free(server->http);
+    uploads_destroy(server->uploads);
     evbuffer_free(server->outgoing);
     free(server);
 }
@@ -312,6 +318,8 @@ void http_reply(HttpExchange *exchange, int status, const char *content_type, Te
     }
     text_buffer_release(body);
     http_set_header(exchange, "Content-Type", content_type);
+    if (status == HTTP_SERVUNAVAIL)
+        http_set_header(exchange, "Retry-After", HTTP_RETRY_SECONDS);
     exchange->is_answered = true;
     evhttp_send_reply(exchange->request, status, NULL, outgoing);
 }

@@ -8,6 +8,8 @@
 #include "common/error.h"
 #include "common/text.h"
 
+#define HTTP_RETRY_SECONDS "1" /* the Retry-After of every 503 */
+
 typedef struct HttpServer HttpServer;
 
 /* One request and its reply. It is the handler's until http_reply, http_stream_end or the watcher's `left`. */
@@ -25,8 +27,11 @@ typedef struct {
     void (*request)(void *context, HttpExchange *exchange); /* preflight requests never get here */
     void (*idle)(void *context);                            /* the last open exchange has ended */
     void *context;
-    /* The JSON that answers a request which could not be read. `status` is 400 or 413. */
+    /* The JSON that answers a request which could not be read. `status` is 400, 408, 413 or 503. */
     void (*write_refusal)(TextBuffer *body, int status, const Error *error);
+    /* Large requests are refused while those arriving and those that the handler holds take more than this. */
+    size_t body_bytes_max;
+    size_t (*held_body_bytes)(void *context);
 } HttpHandler;
 
 /* Takes over `listener`, a socket that already listens. */
