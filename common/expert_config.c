@@ -2,6 +2,7 @@
 
 enum {
     EXPERT_WIDTH_MAX = 1 << 17,
+    USUAL_GATE_LIMIT = 7,
 };
 
 /* Those of each family's class in Transformers. DeepSeek-V2's has none for num_experts_per_tok. */
@@ -18,6 +19,7 @@ static const struct {
                              .width = 2048,
                              .shared_count = 1,
                              .dense_layers = 3},
+    [EXPERTS_GPT_OSS] = {.routing = {128, 4, 1, 1, .renormalizes = true, .scale = 1}},
 };
 
 static bool read_counts(Routing *routing, const Json *model, Error *error)
@@ -110,6 +112,14 @@ static bool check_routing(const Routing *routing, Error *error)
     return true;
 }
 
+static bool read_gate_limit(ExpertConfig *config, const Json *model, Error *error)
+{
+    config->gate_limit = USUAL_GATE_LIMIT;
+    return json_field_real(model, "swiglu_limit", &config->gate_limit, error) &&
+           (config->gate_limit > 0 ||
+            error_set(error, ERROR_BAD_REQUEST, "swiglu_limit must be above 0, got %g.", config->gate_limit));
+}
+
 bool expert_config_read(ExpertConfig *config, const Json *model, int32_t layer_count, int32_t mlp_width, Error *error)
 {
     if (config->style == EXPERTS_NONE)
@@ -119,7 +129,9 @@ bool expert_config_read(ExpertConfig *config, const Json *model, int32_t layer_c
     config->shared_count = DEFAULTS[config->style].shared_count;
     if (!read_counts(&config->routing, model, error))
         return false;
-    if (config->style == EXPERTS_MIXTRAL) {
+    if (config->style == EXPERTS_GPT_OSS && !read_gate_limit(config, model, error))
+        return false;
+    if (config->style == EXPERTS_MIXTRAL || config->style == EXPERTS_GPT_OSS) {
         config->width = mlp_width;
         for (int32_t layer = 0; layer < layer_count; layer++)
             config->is_in_layer[layer] = true;

@@ -20,6 +20,7 @@ typedef enum {
     EXPERTS_QWEN3,
     EXPERTS_DEEPSEEK_V2,
     EXPERTS_DEEPSEEK_V3,
+    EXPERTS_GPT_OSS,
 } ExpertStyle;
 
 /* How a token's router logits choose experts and weigh them. An expert's score is the softmax or the sigmoid of its
@@ -44,6 +45,7 @@ typedef struct {
     bool has_correction_bias;
     int32_t width;        /* of one expert's inner layer */
     int32_t shared_count; /* experts of that width which every token takes, with a weight of 1 */
+    double gate_limit;    /* gpt-oss's swiglu_limit */
     bool is_in_layer[LAYERS_MAX];
 } ExpertConfig;
 

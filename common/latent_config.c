@@ -4,6 +4,7 @@
 
 enum {
     RANK_MAX = 1 << 14,
+    CHOSEN_TOKENS_MAX = 1 << 16,
 };
 
 static bool read_width(const Json *model, const char *key, int32_t highest, int32_t *width, Error *error)
@@ -28,4 +29,21 @@ bool latent_config_read(LatentConfig *latent, int32_t *rotated_width, const Json
         return false;
     return pairs_neighbours ||
            error_set(error, ERROR_UNSUPPORTED, "Latent attention with a rope_interleave of false is not supported.");
+}
+
+bool indexer_config_read(IndexerConfig *indexer, const LatentConfig *latent, int32_t rotated_width, const Json *model,
+                         Error *error)
+{
+    if (indexer->heads == 0)
+        return true;
+    if (!read_width(model, "index_n_heads", INDEXER_HEADS_MAX, &indexer->heads, error) ||
+        !read_width(model, "index_head_dim", INDEXER_WIDTH_MAX, &indexer->width, error) ||
+        !json_field_int32(model, "index_topk", 1, CHOSEN_TOKENS_MAX, &indexer->chosen_tokens, error))
+        return false;
+    if (indexer->width < rotated_width)
+        return error_set(error, ERROR_BAD_REQUEST, "index_head_dim (%d) must be at least qk_rope_head_dim (%d).",
+                         indexer->width, rotated_width);
+    return latent->query_rank > 0 ||
+           error_set(error, ERROR_BAD_REQUEST,
+                     "The indexer reads the low-rank queries, so q_lora_rank cannot be null.");
 }

@@ -23,13 +23,41 @@ static bool refuse_unsupported(const Json *model, const Options *options, Error 
                          "and float32 weights are supported.",
                          TEXT_ARGUMENTS(method));
     }
-    Text activation = TEXT("silu");
-    if (!json_field_text(model, "hidden_act", &activation, error))
-        return false;
-    if (!text_is(activation, "silu") && !text_is(activation, "swish"))
-        return error_set(error, ERROR_UNSUPPORTED, "The hidden_act \"%.*s\" is not supported; silu is.",
-                         TEXT_ARGUMENTS(activation));
-    return true;
+    bool is_bidirectional = false;
+    return json_field_bool(model, "use_bidirectional_attention", &is_bidirectional, error) &&
+           (!is_bidirectional || error_set(error, ERROR_UNSUPPORTED, "use_bidirectional_attention is not supported."));
+}
+
+static bool check_activation(const ModelConfig *config, const Json *model, Error *error)
+{
+    const char *key = config->uses_gelu ? "hidden_activation" : "hidden_act";
+    const char *own = config->uses_gelu ? "gelu_pytorch_tanh" : "silu",
+               *alias = config->uses_gelu ? "gelu_new" : "swish";
+    Text activation = text_of(own);
+    return json_field_text(model, key, &activation, error) &&
+           (text_is(activation, own) || text_is(activation, alias) ||
+            error_set(error, ERROR_UNSUPPORTED, "The %s \"%.*s\" is not supported; %s is.", key,
+                      TEXT_ARGUMENTS(activation), own));
+}
+
+/* A null leaves 0. */
+static bool read_positive_or_null(const Json *model, const char *key, double *value, Error *error)
+{
+    if (json_has(model, key))
+        *value = 0;
+    return json_field_real(model, key, value, error) &&
+           (!json_get(model, key) || *value > 0 ||
+            error_set(error, ERROR_BAD_REQUEST, "%s must be above 0, got %g.", key, *value));
+}
+
+/* Only Gemma has these keys, and only Gemma 2 caps its scores. */
+static bool read_score_options(ModelConfig *config, const Json *model, Error *error)
+{
+    return config->score_divisor == 0 ||
+           (read_positive_or_null(model, "query_pre_attn_scalar", &config->score_divisor, error) &&
+            read_positive_or_null(model, "final_logit_softcapping", &config->logit_cap, error) &&
+            (config->score_cap == 0 ||
+             read_positive_or_null(model, "attn_logit_softcapping", &config->score_cap, error)));
 }
 
 static bool read_grouped_heads(ModelConfig *config, const Json *model, Error *error)
@@ -59,6 +87,7 @@ static bool read_latent_heads(ModelConfig *config, const Json *model, Error *err
 {
     config->kv_heads = 1;
     return latent_config_read(&config->latent, &config->head_width, model, error) &&
+           indexer_config_read(&config->indexer, &config->latent, config->head_width, model, error) &&
            json_field_int32(model, "num_nextn_predict_layers", 0, LAYERS_MAX, &config->draft_layer_count, error);
 }
 
@@ -92,7 +121,7 @@ static bool read_layer_options(ModelConfig *config, const Family *family, const 
         return error_set(error, ERROR_BAD_REQUEST, "rms_norm_eps must not be negative, got %g.", epsilon);
     config->norm_epsilon = (float)epsilon;
     config->has_qkv_bias |= config->has_output_bias;
-    return true;
+    return check_activation(config, model, error) && read_score_options(config, model, error);
 }
 
 static bool read_dtype(ModelConfig *config, const Json *model, const char *flag, Error *error)

@@ -12,6 +12,7 @@
 #include "common/latent_config.h"
 #include "common/options.h"
 #include "common/rope_config.h"
+#include "common/window_config.h"
 
 enum {
     EOS_TOKENS_MAX = 64,
@@ -34,7 +35,6 @@ typedef struct {
 
     int32_t vocabulary_size; /* rows of the embedding: every token id is below it */
     int32_t context_tokens;  /* to serve: --context-length, or else the model's own */
-    int32_t window_tokens;   /* the sliding window, if that is what bounds the context; otherwise 0 */
 
     int32_t layer_count;
     int32_t draft_layer_count; /* for multi-token prediction: stored after the others, and not served */
@@ -49,7 +49,18 @@ typedef struct {
     bool has_mlp_bias;
     bool has_head_norms;
     bool ties_embeddings;
+    bool has_sinks;
+    bool has_post_norms;    /* each half of a layer norms its result before it joins the stream */
+    bool has_offset_norms;  /* a norm multiplies by 1 + its weight */
+    bool scales_embeddings; /* by the root of the hidden width */
+    bool uses_gelu;         /* its tanh form, in place of SiLU */
+    double score_divisor;   /* scores are divided by its root; 0 for the head's width */
+    double score_cap;       /* both are soft, and 0 for none */
+    double logit_cap;
+    WindowConfig window;
     RopeConfig rope;
+    RopeConfig window_rope; /* of the layers in `window`, if it has a theta */
+    IndexerConfig indexer;
     LatentConfig latent; /* with one, the single KV head is the rotated key that all heads share */
     ExpertConfig experts;
     int32_t expert_parts; /* --ep */

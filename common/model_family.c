@@ -2,6 +2,15 @@
 
 #include "common/memory.h"
 
+#define DEEPSEEK_V3_DEFAULTS                                                                                        \
+    .vocabulary_size = 129280, .layer_count = 61, .draft_layer_count = 1, .hidden_width = 7168, .mlp_width = 18432, \
+    .query_heads = 128, .experts.style = EXPERTS_DEEPSEEK_V3
+
+#define GEMMA_DEFAULTS                                                                                              \
+    .layer_count = 26, .hidden_width = 2304, .mlp_width = 9216, .query_heads = 8, .kv_heads = 4, .head_width = 256, \
+    .score_divisor = 256, .ties_embeddings = true, .has_post_norms = true, .has_offset_norms = true,                \
+    .scales_embeddings = true, .uses_gelu = true
+
 static const Family FAMILIES[] = {
     {.defaults =
          {.architecture = "LlamaForCausalLM", .model_type = "llama", .vocabulary_size = 32000, .mlp_width = 11008},
@@ -71,19 +80,61 @@ static const Family FAMILIES[] = {
      .reads_attention_bias = true,
      .reads_mlp_bias = true,
      .has_latent = true},
-    {.defaults = {.architecture = "DeepseekV3ForCausalLM",
-                  .model_type = "deepseek_v3",
-                  .vocabulary_size = 129280,
-                  .layer_count = 61,
-                  .draft_layer_count = 1,
-                  .hidden_width = 7168,
-                  .mlp_width = 18432,
-                  .query_heads = 128,
-                  .experts.style = EXPERTS_DEEPSEEK_V3},
+    {.defaults = {.architecture = "DeepseekV3ForCausalLM", .model_type = "deepseek_v3", DEEPSEEK_V3_DEFAULTS},
      .trained_tokens = 4096,
      .eos_token = 1,
      .reads_attention_bias = true,
      .has_latent = true},
+    {.defaults = {.architecture = "DeepseekV32ForCausalLM",
+                  .model_type = "deepseek_v32",
+                  .indexer = {.heads = 64, .width = 128, .chosen_tokens = 2048},
+                  DEEPSEEK_V3_DEFAULTS},
+     .trained_tokens = 163840,
+     .eos_token = 1,
+     .reads_attention_bias = true,
+     .has_latent = true},
+    {.defaults = {.architecture = "Gemma2ForCausalLM",
+                  .model_type = "gemma2",
+                  .vocabulary_size = 256000,
+                  .score_cap = 50,
+                  .logit_cap = 30,
+                  GEMMA_DEFAULTS},
+     .trained_tokens = 8192,
+     .eos_token = 1,
+     .reads_attention_bias = true,
+     .window = WINDOW_ALTERNATING},
+    {.defaults = {.architecture = "Gemma3ForCausalLM",
+                  .model_type = "gemma3_text",
+                  .vocabulary_size = 262208,
+                  .has_head_norms = true,
+                  .rope.theta = 1e6,
+                  .window_rope.theta = 1e4,
+                  GEMMA_DEFAULTS},
+     .trained_tokens = 131072,
+     .eos_token = 1,
+     .reads_attention_bias = true,
+     .window = WINDOW_PATTERNED},
+    {.defaults = {.architecture = "GptOssForCausalLM",
+                  .model_type = "gpt_oss",
+                  .vocabulary_size = 201088,
+                  .layer_count = 36,
+                  .hidden_width = 2880,
+                  .mlp_width = 2880,
+                  .query_heads = 64,
+                  .kv_heads = 8,
+                  .head_width = 64,
+                  .norm_epsilon = 1e-5f,
+                  .has_output_bias = true,
+                  .has_sinks = true,
+                  .window.tokens = 128,
+                  .rope.theta = 150000,
+                  .experts.style = EXPERTS_GPT_OSS},
+     .trained_tokens = 131072,
+     .eos_token = -1,
+     .reads_attention_bias = true,
+     .window = WINDOW_ALTERNATING,
+     .rope_scaling = "{\"rope_type\": \"yarn\", \"factor\": 32, \"truncate\": false, "
+                     "\"original_max_position_embeddings\": 4096}"},
 };
 
 const Family *model_family_find(const Json *model, Error *error)

@@ -3,14 +3,6 @@
 
 #include "common/model_config.h"
 
-typedef enum {
-    WINDOW_NEVER,
-    WINDOW_ALWAYS,     /* unless sliding_window is null */
-    WINDOW_ON_REQUEST, /* with use_sliding_window, in the layers that are named */
-    WINDOW_ON_SWITCH,  /* with use_sliding_window, in every layer */
-    WINDOW_IF_GIVEN,
-} WindowRule;
-
 /* The defaults are those of the family's class in Transformers. A 0 is Llama's, or is worked out from other sizes. */
 typedef struct {
     ModelConfig defaults;
@@ -20,6 +12,7 @@ typedef struct {
     bool reads_mlp_bias;
     bool has_latent;
     WindowRule window;
+    const char *rope_scaling; /* as JSON, for a config.json that says nothing of it */
 } Family;
 
 /* By `architectures`, or else by `model_type`. The refusal lists the families that there are. */

@@ -133,7 +133,7 @@ static bool read_reach(RopeConfig *rope, const Json *model, const Json *scaling,
     return true;
 }
 
-bool rope_config_read(RopeConfig *rope, const Json *model, int32_t head_width, int32_t trained_tokens, Error *error)
+bool rope_config_read(RopeConfig *rope, RopeSource source, int32_t head_width, int32_t trained_tokens, Error *error)
 {
     *rope = (RopeConfig){.theta = rope->theta > 0 ? rope->theta : 10000,
                          .factor = 1,
@@ -143,12 +143,11 @@ bool rope_config_read(RopeConfig *rope, const Json *model, int32_t head_width, i
                          .default_tokens = trained_tokens,
                          .longest_tokens = trained_tokens};
     /* An override in the old layout may be laid over a file in the new one, whose theta then still holds. */
-    const Json *parameters = json_get(model, "rope_parameters");
-    const Json *scaling = json_get(model, "rope_scaling");
+    const Json *model = source.model, *scaling = source.scaling, *parameters = source.parameters;
     if (!scaling || (json_kind(scaling) == JSON_OBJECT && json_count(scaling) == 0))
         scaling = parameters;
     if (!refuse_other_layouts(model, scaling, error) || !read_kind(rope, scaling, error) ||
-        !read_positive(model, "rope_theta", &rope->theta, error) ||
+        !read_positive(model, source.theta_key, &rope->theta, error) ||
         !read_positive(parameters, "rope_theta", &rope->theta, error) ||
         !read_positive(scaling, "rope_theta", &rope->theta, error))
         return false;

@@ -43,9 +43,17 @@ typedef struct {
     float long_factors[HEAD_WIDTH_MAX / 2];
 } RopeConfig;
 
-/* `model` is the whole of config.json, and `trained_tokens` its max_position_embeddings. `rope->theta` holds the
- * family's default, or 0 for the usual one. */
-bool rope_config_read(RopeConfig *rope, const Json *model, int32_t head_width, int32_t trained_tokens, Error *error);
+/* Where config.json keeps one embedding's settings. The old layout's `scaling` goes before the new one's `parameters`.
+ */
+typedef struct {
+    const Json *model; /* the whole file */
+    const char *theta_key;
+    const Json *scaling;
+    const Json *parameters;
+} RopeSource;
+
+/* `trained_tokens` is max_position_embeddings. `rope->theta` holds the family's default, or 0 for the usual one. */
+bool rope_config_read(RopeConfig *rope, RopeSource source, int32_t head_width, int32_t trained_tokens, Error *error);
 
 /* Fills head_width / 2 frequencies, in radians a position. The dynamic and longrope kinds depend on the length of the
  * sequence. Cached keys cannot, so every sequence is treated as one of `context_tokens`. */

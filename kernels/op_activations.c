@@ -43,12 +43,28 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         visit(visitor, &op->experts.out);
         visit_update(visitor, &op->experts.update);
         break;
+    case OP_POINTWISE:
+        visit(visitor, &op->pointwise.in);
+        visit(visitor, &op->pointwise.out);
+        break;
+    case OP_BLOCK_MASK:
+        visit(visitor, &op->block_mask.out);
+        break;
+    case OP_INDEX_TOKENS:
+        visit(visitor, &op->index_tokens.queries);
+        visit(visitor, &op->index_tokens.keys);
+        visit(visitor, &op->index_tokens.head_weights);
+        visit(visitor, &op->index_tokens.rope_angles);
+        visit(visitor, &op->index_tokens.out);
+        break;
     case OP_ATTENTION:
+        visit(visitor, &op->attention.block_mask);
         visit(visitor, &op->attention.qkv);
         visit(visitor, &op->attention.rope_angles);
         visit(visitor, &op->attention.out);
         break;
     case OP_LATENT_ATTENTION:
+        visit(visitor, &op->latent_attention.chosen_tokens);
         visit(visitor, &op->latent_attention.queries);
         visit(visitor, &op->latent_attention.latents);
         visit(visitor, &op->latent_attention.rope_angles);
@@ -77,7 +93,6 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         visit(visitor, &op->copy_rows.in);
         visit(visitor, &op->copy_rows.out);
         break;
-    case OP_GUESS:
     case OP_TAKE_ROWS:
         visit(visitor, &op->take_rows.from);
         visit(visitor, &op->take_rows.out);
@@ -104,6 +119,7 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         visit(visitor, &op->pool.residual);
         visit(visitor, &op->pool.out);
         break;
+    case OP_GUESS:
     case OP_BEGIN_STEP:
     case OP_PLAN_ATTENTION:
     case OP_KIND_COUNT:

@@ -10,9 +10,10 @@
 
 #include "common/expert_config.h"
 #include "common/expert_tiles.h"
+#include "common/mask_rules.h"
 #include "kernels/encoder_ops.h"
 #include "kernels/guess.h"
-#include "kernels/mask_rules.h"
+#include "kernels/pointwise.h"
 #include "kernels/tensor.h"
 
 enum {
@@ -73,6 +74,14 @@ typedef struct {
     ResidualUpdate update;
 } LinearOp;
 
+/* out = function(in). A gated function's rows are all gates, then all ups; for any other, `out` may be `in`. Both have
+ * one type, which may be f32. */
+typedef struct {
+    Pointwise function;
+    const Tensor *in;
+    const Tensor *out;
+} PointwiseOp;
+
 /* A mixture of experts, each of which is down(silu(gate(in)) * up(in)). y is `addend`, plus the shared experts, plus
  * the weighted sum of those chosen experts that this rank holds. Both widths are multiples of 8. */
 typedef struct {
@@ -89,6 +98,11 @@ typedef struct {
     const Tensor *out; /* takes y; with NULL, y is the addend of `update` */
     ResidualUpdate update;
     const ExpertTuning *tuning; /* NULL or empty for the default tiles */
+
+    /* All three or none. Each expert then adds its biases, and gates by POINTWISE_CLAMPED_SWIGLU. */
+    const Tensor *gate_up_bias; /* a row for each expert */
+    const Tensor *down_bias;
+    float gate_limit;
 } ExpertsOp;
 
 typedef struct {
@@ -136,7 +150,8 @@ typedef struct {
     const Tensor *rope_angles; /* with NULL, nothing is rotated */
     const Tensor *kv;  /* this layer's pool: a row for each page, laid out [key, value][kv_heads][page_tokens][width] */
     const Tensor *out; /* [rows][query_heads * head_width] */
-    const Tensor *sinks; /* f32 [1][query_heads]: one more score in each head's softmax, whose value is zero */
+    const Tensor *sinks;      /* f32 [1][query_heads]: one more score in each head's softmax, whose value is zero */
+    const Tensor *block_mask; /* from OP_BLOCK_MASK, if spec.mask needs bits */
 } AttentionOp;
 
 static inline bool attention_is_plain(const AttentionOp *op)
@@ -159,7 +174,33 @@ typedef struct {
     const Tensor *rope_angles;
     const Tensor *kv;  /* this layer's pool: a row for each page, laid out [page_tokens][latent_entry_width] */
     const Tensor *out; /* [rows][query_heads * latent.value_width] */
+    const Tensor *chosen_tokens; /* from OP_INDEX_TOKENS: a row attends to these alone */
 } LatentAttentionOp;
+
+/* Records the segment of each row (see mask_rules.h), and then which of its sequence's tokens the row sees. A sequence
+ * that begins at position 0 is taken to be a whole prompt; the rows of any other are offered no later token. */
+typedef struct {
+    MaskRule rule;
+    int32_t marker_token;
+    const Tensor *segments; /* a pool with an int32_t for each token */
+    const Tensor *out;      /* each row is uint64_t words, with a bit for each token up to its sequence's length */
+} BlockMaskOp;
+
+/* The indexer of sparse attention. It layer-norms each row's key, rotates the start of it and of each query head (as
+ * AttentionOp pairs them), and caches the key. A token scores the sum over the heads of weight * max(query . key, 0).
+ * Each row chooses the best of the tokens up to its own, or all if they are few; ties go to the earlier. It may
+ * overwrite `queries`. */
+typedef struct {
+    const Tensor *queries;      /* [rows][heads * width] */
+    const Tensor *keys;         /* [rows][width] */
+    const Tensor *head_weights; /* f32 [rows][heads] */
+    const Tensor *key_norm;     /* f32 [1][width], like the bias */
+    const Tensor *key_bias;
+    float norm_epsilon;
+    const Tensor *rope_angles; /* as wide as the part that is rotated */
+    const Tensor *pool;        /* a row for each page, laid out [page_tokens][width] */
+    const Tensor *out;         /* each row is int32_t KV indices in order of position, and has room for just the best */
+} IndexTokensOp;
 
 /* out[i] = rms_norm(residual[LogitPass.rows[i].row]) * norm_weight */
 typedef struct {
@@ -195,7 +236,10 @@ typedef enum {
     OP_EMBED,
     OP_ADD_NORM,
     OP_LINEAR,
+    OP_POINTWISE,
     OP_EXPERTS,
+    OP_BLOCK_MASK,
+    OP_INDEX_TOKENS,
     OP_ATTENTION,
     OP_LATENT_ATTENTION,
     OP_SELECT_ROWS,
@@ -225,7 +269,10 @@ typedef struct {
         EmbedOp embed;
         AddNormOp add_norm;
         LinearOp linear;
+        PointwiseOp pointwise;
         ExpertsOp experts;
+        BlockMaskOp block_mask;
+        IndexTokensOp index_tokens;
         AttentionOp attention;
         LatentAttentionOp latent_attention;
         SelectRowsOp select_rows;

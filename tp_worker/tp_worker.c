@@ -196,9 +196,6 @@ static bool open_worker(Worker *worker, Peers *peers, Error *error)
     ModelConfig config;
     if (!rank_read_config(&config, options, topology->model_folder, error))
         return false;
-    if (config.window_tokens && topology->rank == 0 && topology->instance == 0)
-        log_warning("The context length is %d tokens, the model's sliding window: attention past it is not supported.",
-                    config.window_tokens);
 
     GrammarConfig grammar_config = {.tokenizer_folder = topology->tokenizer_folder,
                                     .vocabulary_size = config.vocabulary_size,

@@ -41,6 +41,12 @@ static void rotate_and_write_row(const Routines *routines, const AttentionOp *op
                       DTYPE_F32, width);
 }
 
+static uint64_t sift_by_block_mask(const void *words, int32_t first_token)
+{
+    _Static_assert((int)MASK_WORD_TOKENS == ATTEND_BLOCK_TOKENS, "A block has one word of the mask.");
+    return ((const uint64_t *)words)[first_token / MASK_WORD_TOKENS];
+}
+
 static void run_task(const CpuContext *context, const AttentionOp *op, const Batch *batch, const Sequence *sequence,
                      int32_t kv_head, int32_t first_query, int32_t query_count)
 {
@@ -54,8 +60,10 @@ static void run_task(const CpuContext *context, const AttentionOp *op, const Bat
         queries[i] = (Query){.query = float_row(op->qkv, row) + column,
                              .out = float_row(op->out, row) + column,
                              .first_token = spec->window_tokens ? MAX(position + 1 - spec->window_tokens, 0) : 0,
-                             .last_token = spec->mask == MASK_CAUSAL ? position : sequence->kv_length - 1,
+                             .last_token = mask_looks_ahead(spec->mask) ? sequence->kv_length - 1 : position,
                              .sink = op->sinks ? float_row(op->sinks, 0) + head : NULL,
+                             .sieve = op->block_mask ? sift_by_block_mask : NULL,
+                             .sieve_context = op->block_mask ? float_row(op->block_mask, row) : NULL,
                              .path = batch_row_path(batch, row)};
     }
     KvHead head = {

@@ -72,7 +72,7 @@ static bool check_op(const Op *op, Error *error)
     return true;
 }
 
-static size_t workspace_bytes(const CpuBackend *cpu, const Op *op)
+static size_t workspace_bytes(const CpuBackend *cpu, const Op *op, const BatchLimits *limits)
 {
     switch (op->kind) {
     case OP_LINEAR:
@@ -85,6 +85,8 @@ static size_t workspace_bytes(const CpuBackend *cpu, const Op *op)
         return cpu_latent_attention_workspace_bytes(&cpu->context);
     case OP_RANGE_ATTENTION:
         return cpu_range_attention_workspace_bytes(&cpu->context, &op->range_attention);
+    case OP_INDEX_TOKENS:
+        return cpu_index_workspace_bytes(&cpu->context, limits);
     case OP_SAMPLE:
         return cpu_sample_workspace_bytes(&cpu->context, &op->sample);
     default:
@@ -100,7 +102,7 @@ static bool prepare(Backend *backend, OpList forward, OpList head, const BatchLi
         const Op *op = i < forward.count ? &forward.items[i] : &head.items[i - forward.count];
         if (!check_op(op, error))
             return false;
-        size_t bytes = workspace_bytes(cpu, op);
+        size_t bytes = workspace_bytes(cpu, op, limits);
         backend->info.workspace_bytes = MAX(backend->info.workspace_bytes, bytes);
     }
     backend->info.attention_backend = "cpu";
@@ -132,6 +134,15 @@ static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Er
         break;
     case OP_EXPERTS:
         cpu_experts(context, &op->experts, rows);
+        break;
+    case OP_POINTWISE:
+        cpu_pointwise(context, &op->pointwise, rows);
+        break;
+    case OP_BLOCK_MASK:
+        cpu_block_mask(context, &op->block_mask, launch->batch);
+        break;
+    case OP_INDEX_TOKENS:
+        cpu_index_tokens(context, &op->index_tokens, launch->batch);
         break;
     case OP_ATTENTION:
         cpu_attention(context, &op->attention, launch->batch);
@@ -227,10 +238,10 @@ static const Routines *routines_at(CpuLevel level)
     return level == CPU_LEVEL_PORTABLE ? &portable_routines : NULL;
 }
 
-/* The CPU has one way to attend, which serves every model. */
+/* The CPU has one way to attend, which serves every model and every mask rule. */
 static bool check_attention_backend(const char *name, Error *error)
 {
-    return !name || strcmp(name, "cpu") == 0 ||
+    return !name || strcmp(name, "cpu") == 0 || strcmp(name, "flex_attention") == 0 ||
            error_set(error, ERROR_BAD_REQUEST, "The attention backend %s needs a GPU; the CPU has one of its own.",
                      name);
 }

@@ -43,8 +43,15 @@ void cpu_select_rows(const CpuContext *context, const SelectRowsOp *op, const Lo
 size_t cpu_linear_workspace_bytes(const LinearOp *op);
 void cpu_linear(const CpuContext *context, const LinearOp *op, int32_t rows);
 
+void cpu_pointwise(const CpuContext *context, const PointwiseOp *op, int32_t rows);
+
 size_t cpu_experts_workspace_bytes(const ExpertsOp *op);
 void cpu_experts(const CpuContext *context, const ExpertsOp *op, int32_t rows);
+
+void cpu_block_mask(const CpuContext *context, const BlockMaskOp *op, const Batch *batch);
+
+size_t cpu_index_workspace_bytes(const CpuContext *context, const BatchLimits *limits);
+void cpu_index_tokens(const CpuContext *context, const IndexTokensOp *op, const Batch *batch);
 
 size_t cpu_attention_workspace_bytes(const CpuContext *context);
 void cpu_attention(const CpuContext *context, const AttentionOp *op, const Batch *batch);

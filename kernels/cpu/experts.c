@@ -22,6 +22,7 @@ typedef struct {
 /* It follows the linear ops' part of the workspace. */
 typedef struct {
     Tensor in;
+    Tensor gates_and_ups; /* only for experts with biases */
     Tensor inner;
     Tensor out;
     Tensor sums;
@@ -52,6 +53,7 @@ static Layout lay_out(const ExpertsOp *op, char *workspace)
     size_t used_bytes = ROUND_UP(cpu_linear_workspace_bytes(&(LinearOp){.weight = wider}), TENSOR_ALIGNMENT);
     Layout layout;
     layout.in = reserve(workspace, &used_bytes, BATCH_ROWS, hidden);
+    layout.gates_and_ups = reserve(workspace, &used_bytes, BATCH_ROWS, op->gate_up_bias ? 2 * op->down->columns : 0);
     layout.inner = reserve(workspace, &used_bytes, BATCH_ROWS, op->down->columns);
     layout.out = reserve(workspace, &used_bytes, BATCH_ROWS, hidden);
     layout.sums = reserve(workspace, &used_bytes, SLAB_ROWS, hidden);
@@ -94,6 +96,27 @@ static void route_slab(const Slab *slab)
     }
 }
 
+/* From the layout's `in` to its `out`. */
+static void multiply_by_expert(const Slab *slab, int32_t place, int32_t rows)
+{
+    const ExpertsOp *op = slab->op;
+    const Layout *layout = &slab->layout;
+    Tensor gate_up = expert_weight(op, op->gate_up, place), down = expert_weight(op, op->down, place), biases[2];
+    LinearOp first = {.in.values = &layout->in, .weight = &gate_up, .epilogue = LINEAR_SWIGLU, .out = &layout->inner};
+    LinearOp second = {.in.values = &layout->inner, .weight = &down, .out = &layout->out};
+    if (op->gate_up_bias) {
+        biases[0] = expert_weight(op, op->gate_up_bias, place);
+        biases[1] = expert_weight(op, op->down_bias, place);
+        first = (LinearOp){first.in, &gate_up, &biases[0], LINEAR_STORE, .out = &layout->gates_and_ups};
+        second.bias = &biases[1];
+    }
+    cpu_linear(slab->context, &first, rows);
+    if (op->gate_up_bias)
+        cpu_pointwise(slab->context,
+                      &(PointwiseOp){{POINTWISE_CLAMPED_SWIGLU, op->gate_limit}, first.out, &layout->inner}, rows);
+    cpu_linear(slab->context, &second, rows);
+}
+
 static void run_expert(const Slab *slab, const Gathered *gathered)
 {
     const CpuContext *context = slab->context;
@@ -104,12 +127,7 @@ static void run_expert(const Slab *slab, const Gathered *gathered)
         memcpy(float_row(&layout->in, i), float_row(slab->op->in.values, slab->first_row + gathered->rows[i]),
                tensor_row_bytes(&layout->in));
 
-    Tensor gate_up = expert_weight(slab->op, slab->op->gate_up, gathered->place);
-    Tensor down = expert_weight(slab->op, slab->op->down, gathered->place);
-    LinearOp first = {.in.values = &layout->in, .weight = &gate_up, .epilogue = LINEAR_SWIGLU, .out = &layout->inner};
-    LinearOp second = {.in.values = &layout->inner, .weight = &down, .out = &layout->out};
-    cpu_linear(context, &first, gathered->count);
-    cpu_linear(context, &second, gathered->count);
+    multiply_by_expert(slab, gathered->place, gathered->count);
 
 #pragma omp parallel for num_threads(threads_for(context, gathered->count, hidden))
     for (int32_t i = 0; i < gathered->count; i++) {

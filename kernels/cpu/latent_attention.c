@@ -56,6 +56,18 @@ static void absorb(const Routines *routines, const LatentAttentionOp *op, int32_
         absorbed[i] *= spec->scale;
 }
 
+/* Each row's chosen tokens are read as a sequence of their own, whose pages hold one entry each. */
+static void attend_to_chosen(const Routines *routines, const LatentAttentionOp *op, KvHead entries, int32_t row,
+                             Query *queries, int32_t count, AttendScratch *scratch)
+{
+    entries.page_bytes >>= entries.page_shift;
+    entries.page_shift = 0;
+    entries.pages = (const int32_t *)float_row(op->chosen_tokens, row);
+    for (int32_t i = 0; i < count; i++)
+        queries[i].last_token = MIN(queries[i].last_token, op->chosen_tokens->columns - 1);
+    routines->attend(&entries, queries, count, scratch);
+}
+
 static void run_task(const CpuContext *context, const LatentAttentionOp *op, const Batch *batch,
                      const Sequence *sequence, int32_t first_query, int32_t query_count)
 {
@@ -77,7 +89,14 @@ static void run_task(const CpuContext *context, const LatentAttentionOp *op, con
         .width = latent_entry_width(spec),
         .dtype = op->kv->dtype,
     };
-    cpu_attend_paths(context->routines, entries, queries, query_count, &scratch->attend);
+    if (!op->chosen_tokens)
+        cpu_attend_paths(context->routines, entries, queries, query_count, &scratch->attend);
+    for (int32_t first = 0, count; op->chosen_tokens && first < query_count; first += count) {
+        count = MIN(spec->query_heads - (first_query + first) % spec->query_heads, query_count - first);
+        attend_to_chosen(context->routines, op, entries,
+                         sequence->first_row + (first_query + first) / spec->query_heads, queries + first, count,
+                         &scratch->attend);
+    }
     for (int32_t i = 0; i < query_count; i++) {
         int32_t row = sequence->first_row + (first_query + i) / spec->query_heads;
         int32_t head = (first_query + i) % spec->query_heads;

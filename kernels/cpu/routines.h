@@ -7,6 +7,7 @@
 
 #include "common/dtype.h"
 #include "common/encoder_config.h"
+#include "kernels/pointwise.h"
 
 enum {
     PACKED_ROWS_MULTIPLE = 12,    /* of every level's tile of rows */
@@ -88,6 +89,8 @@ typedef struct {
     /* out[i] = silu(gate[i]) * up[i] */
     void (*swiglu)(float *out, const float *gate, const float *up, int32_t count);
     void (*activate)(float *values, int32_t count, Nonlinearity function);
+    /* Only a gated function heeds `up`. `out` may be `in`. */
+    void (*pointwise)(float *out, const float *in, const float *up, Pointwise function, int32_t count);
     /* Rotates one head in place, and scales it. */
     void (*rotate)(float *head, const float *angles, float scale, int32_t width);
 

@@ -44,6 +44,10 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
             return error_set(error, ERROR_UNSUPPORTED,
                              "The CUDA backend has only causal attention with RoPE, and no window, soft cap or sinks.");
         return admit_attention(executor, config, op.attention.spec, needs, error);
+    case OP_POINTWISE:
+    case OP_BLOCK_MASK:
+    case OP_INDEX_TOKENS:
+        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend cannot run this model's %s.", op.label);
     case OP_LATENT_ATTENTION:
         return admit_attention(executor, config, op.latent_attention.spec, needs, error);
     case OP_ADD_NORM:
@@ -54,6 +58,8 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
         raise_to(needs.scratch_bytes, linear_scratch_bytes(executor.context, op.linear));
         return linear_supports(executor.context, op.linear, error);
     case OP_EXPERTS:
+        if (op.experts.gate_up_bias)
+            return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend has no experts with biases.");
         raise_to(needs.scratch_bytes, experts_scratch_bytes(op.experts));
         return (executor.experts || (executor.experts = experts_create(executor.context, error))) &&
                experts_supports(op.experts, error);
@@ -158,6 +164,9 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_range_attention(context, op.range_attention, step, error);
     case OP_POOL:
         return run_pool(context, op.pool, step, error);
+    case OP_POINTWISE:
+    case OP_BLOCK_MASK:
+    case OP_INDEX_TOKENS:
     case OP_KIND_COUNT:
         break;
     }

@@ -39,12 +39,31 @@ DEEPSEEK = {
         "original_max_position_embeddings": 128,
     },
 }
+WINDOW = 40
+GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 144}
 FAMILIES = {
     "deepseek-v2": DEEPSEEK | {"model_type": "deepseek_v2", "q_lora_rank": None},
     "deepseek-v3": DEEPSEEK | {"model_type": "deepseek_v3", "q_lora_rank": 96},
+    "deepseek-v32": DEEPSEEK | {"model_type": "deepseek_v32", "q_lora_rank": 96, "index_n_heads": 32, "index_topk": 40},
+    "gemma2": GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3": GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "head_dim": 256,
+        "sliding_window_pattern": 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "sliding_window": WINDOW,
+        "num_local_experts": 6,
+        "intermediate_size": 96,
+        "max_position_embeddings": 131072,
+    },
     "llama": {"model_type": "llama", "rope_theta": 500000.0},
     "llama-biased": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4},
     "mistral": {"model_type": "mistral", "head_dim": 128, "sliding_window": None, "rms_norm_eps": 0.01},
+    "mistral-window": {"model_type": "mistral", "sliding_window": WINDOW},
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 128, "rope_theta": 1e6},
     "mixtral": {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 88},
@@ -62,9 +81,12 @@ FAMILIES = {
 def randomize(model):
     """Keeps activations near unit size and attention sharp, so that a wrong detail moves the logits."""
     generator = torch.Generator().manual_seed(0)
+    is_gemma = model.config.model_type.startswith("gemma")  # Its norms add 1 to their weights.
     for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
-            parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.25, generator=generator)
+            parameter.normal_(0.0 if name.endswith("bias") or is_gemma else 1.0, 0.25, generator=generator)
+        elif name.endswith("gate_up_proj_bias"):
+            parameter.normal_(0.0, 4.0, generator=generator)  # So that gpt-oss's clamps act.
         else:
             gain = 2.0 if "q_proj" in name else 1.0
             parameter.normal_(0.0, gain / parameter.shape[-1] ** 0.5, generator=generator)

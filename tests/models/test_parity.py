@@ -92,14 +92,6 @@ def test_dynamic_rope_takes_the_base_for_the_context_length(serve, tmp_path, fin
     assert_scaling_matches(serve, tmp_path, finest_dtype, scaling, lengths, max_position_embeddings=64)
 
 
-def test_a_sliding_window_is_served_up_to_its_length(serve, tmp_path, finest_dtype):
-    folder = write_checkpoint(tmp_path, "mistral", sliding_window=100)
-    server = serve("--dtype", finest_dtype, model=folder)
-    assert "sliding window" in server.log
-    assert_matches(server, folder, (90,))
-    assert server.post("/generate", {"input_ids": random_prompt(101)}).status_code == 400
-
-
 class TestWhatElseIsReported:
     """The prompt takes two steps, and several passes of the head."""
 

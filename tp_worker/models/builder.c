@@ -104,9 +104,11 @@ static WeightSlice *add_slice(Builder *b, const char *name, Share rows, Share co
     return &manifest->slices.items[manifest->slices.count - 1];
 }
 
-static void add_vector_slice(Builder *b, const char *name, Share values, const Tensor *target, int32_t offset)
+static WeightSlice *add_vector_slice(Builder *b, const char *name, Share values, const Tensor *target, int32_t offset)
 {
-    add_slice(b, name, values, share_all(1), target, offset)->is_vector = true;
+    WeightSlice *slice = add_slice(b, name, values, share_all(1), target, offset);
+    slice->is_vector = true;
+    return slice;
 }
 
 void declare_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target, int32_t target_row)
@@ -114,10 +116,18 @@ void declare_slice(Builder *b, const char *name, Share rows, Share columns, cons
     add_slice(b, scoped(b, name, ".weight"), rows, columns, target, target_row);
 }
 
-const Tensor *declare_wide_vector(Builder *b, const char *name, int32_t width)
+WeightSlice *declare_stacked_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target,
+                                   int32_t target_row)
 {
-    const Tensor *vector = declare_tensor(b, DTYPE_F32, 1, width);
-    add_vector_slice(b, scoped(b, name, ""), share_all(width), vector, 0);
+    WeightSlice *slice = add_slice(b, scoped(b, name, ""), rows, columns, target, target_row);
+    slice->row_step = 1;
+    return slice;
+}
+
+const Tensor *declare_wide_vector(Builder *b, const char *name, Share values)
+{
+    const Tensor *vector = declare_tensor(b, DTYPE_F32, 1, values.padded);
+    add_vector_slice(b, scoped(b, name, ""), values, vector, 0);
     return vector;
 }
 
@@ -130,6 +140,14 @@ Norm declare_norm(Builder *b, const char *name, int32_t width, float epsilon)
 {
     Norm norm = {add_weight(b, 1, width), epsilon};
     add_vector_slice(b, scoped(b, name, ".weight"), share_all(width), norm.weight, 0);
+    return norm;
+}
+
+/* The sum has more digits than the stored weight, so it is kept as finely as the activations that it scales. */
+Norm declare_offset_norm(Builder *b, const char *name, int32_t width, float epsilon)
+{
+    Norm norm = {declare_tensor(b, b->placement.activation_dtype, 1, width), epsilon};
+    add_vector_slice(b, scoped(b, name, ".weight"), share_all(width), norm.weight, 0)->adds_one = true;
     return norm;
 }
 
@@ -181,7 +199,7 @@ Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_nam
 {
     Share tokens =
         splits_vocabulary(b) ? share_width(b, size) : (Share){size, {0, size}, ROUND_UP(size, WIDTH_MULTIPLE)};
-    Vocabulary vocabulary = {add_weight(b, tokens.padded, width), tokens};
+    Vocabulary vocabulary = {add_weight(b, tokens.padded, width), .tokens = tokens};
     WeightSlice *slice = add_slice(b, scoped(b, name, ".weight"), tokens, share_all(width), vocabulary.table, 0);
     slice->tied_name = tied_name ? scoped(b, tied_name, ".weight") : NULL;
     return vocabulary;
@@ -210,14 +228,20 @@ static const Tensor *add_constant(Builder *b, const float *values, int32_t count
     return tensor;
 }
 
+const Tensor *rope_angles(Builder *b, int32_t head_width, const float *frequencies, float amplitude)
+{
+    RopeAnglesOp angles = {add_constant(b, frequencies, head_width / 2), amplitude,
+                           .out = wide_activation(b, head_width)};
+    add(b, (Op){OP_ROPE_ANGLES, "rope_angles", .rope_angles = angles});
+    return angles.out;
+}
+
 const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude)
 {
-    RopeAnglesOp angles = {add_constant(b, frequencies, spec.head_width / 2), amplitude,
-                           wide_activation(b, spec.head_width)};
     add(b, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
-    add(b, (Op){OP_ROPE_ANGLES, "rope_angles", .rope_angles = angles});
+    const Tensor *angles = rope_angles(b, spec.head_width, frequencies, amplitude);
     add(b, (Op){OP_PLAN_ATTENTION, "plan_attention", .plan_attention = spec});
-    return angles.out;
+    return angles;
 }
 
 static ResidualUpdate advance(Builder *b, Stream *stream, Norm norm)
@@ -237,6 +261,8 @@ Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm)
     Stream stream = {.residual = wide_activation(b, rows->columns)};
     if (splits_vocabulary(b))
         add(b, (Op){OP_ALL_REDUCE, "embed", .all_reduce = rows});
+    if (vocabulary.scale > 0)
+        add(b, (Op){OP_POINTWISE, "embedding_scale", .pointwise = {{POINTWISE_SCALE, vocabulary.scale}, rows, rows}});
     add(b, (Op){OP_ADD_NORM, "embed",
                 .add_norm = {rows, .starts_residual = true, .update = advance(b, &stream, next_norm)}});
     return stream;
@@ -264,6 +290,14 @@ const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up)
     return multiply(b, in, gate_and_up, LINEAR_SWIGLU, activation(b, gate_and_up.weight->rows / 2));
 }
 
+const Tensor *project_geglu(Builder *b, Normed in, Linear gate_and_up)
+{
+    PointwiseOp gate = {.function.kind = POINTWISE_GEGLU, .in = project(b, in, gate_and_up)};
+    gate.out = activation(b, gate.in->columns / 2);
+    add(b, (Op){OP_POINTWISE, scoped(b, "act_fn", ""), .pointwise = gate});
+    return gate.out;
+}
+
 void enter_mlp(Builder *b, Stream *stream)
 {
     CHECK(!b->is_in_mlp);
@@ -284,7 +318,7 @@ static const Tensor *scatter_rows(Builder *b, const char *label, const Tensor *a
     return own;
 }
 
-void sum_into(Builder *b, Stream *stream, const char *label, const Tensor *partial_sum, Norm next_norm)
+static const Tensor *sum_over_ranks(Builder *b, const char *label, const Tensor *partial_sum)
 {
     const Tensor *sum = partial_sum;
     if (b->is_in_mlp && has_shards(b))
@@ -292,6 +326,12 @@ void sum_into(Builder *b, Stream *stream, const char *label, const Tensor *parti
     else if (is_split(b))
         add(b, (Op){OP_ALL_REDUCE, label, .all_reduce = partial_sum});
     begin_half(b, false);
+    return sum;
+}
+
+void sum_into(Builder *b, Stream *stream, const char *label, const Tensor *partial_sum, Norm next_norm)
+{
+    const Tensor *sum = sum_over_ranks(b, label, partial_sum);
     add(b, (Op){OP_ADD_NORM, label, .add_norm = {sum, .update = advance(b, stream, next_norm)}});
 }
 
@@ -306,6 +346,19 @@ void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, 
     add(b, (Op){OP_LINEAR, partial.label,
                 .linear = {plain, partial.weight, partial.bias, LINEAR_RESIDUAL,
                            .update = advance(b, stream, next_norm)}});
+}
+
+void project_normed_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm own_norm, Norm next_norm)
+{
+    if (!own_norm.weight) {
+        project_into(b, stream, in, partial, next_norm);
+        return;
+    }
+    const Tensor *sum = sum_over_ranks(b, partial.label, project(b, (Normed){.values = in}, partial));
+    Normed finished = {activation(b, sum->columns), .epsilon = own_norm.epsilon};
+    ResidualUpdate apart = {wide_activation(b, sum->columns), own_norm.weight, .out = finished};
+    add(b, (Op){OP_ADD_NORM, partial.label, .add_norm = {sum, .starts_residual = true, .update = apart}});
+    add(b, (Op){OP_ADD_NORM, partial.label, .add_norm = {finished.values, .update = advance(b, stream, next_norm)}});
 }
 
 void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm)
@@ -337,35 +390,30 @@ static const Tensor *add_pool(Builder *b, DType dtype, int32_t token_values)
     return pool;
 }
 
-const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,
-                     const Tensor *angles)
+const Tensor *attend(Builder *b, AttentionOp attention)
 {
-    AttentionOp attention = {.spec = spec,
-                             .qkv = qkv,
-                             .query_norm = query_norm.weight,
-                             .key_norm = key_norm.weight,
-                             .norm_epsilon = query_norm.epsilon,
-                             .rope_angles = angles,
-                             .kv = add_pool(b, spec.kv_dtype, 2 * spec.kv_heads * spec.head_width),
-                             .out = activation(b, spec.query_heads * spec.head_width)};
+    const AttentionSpec *spec = &attention.spec;
+    attention.kv = add_pool(b, spec->kv_dtype, 2 * spec->kv_heads * spec->head_width);
+    attention.out = activation(b, spec->query_heads * spec->head_width);
     add(b, (Op){OP_ATTENTION, scoped(b, "self_attn", ""), .attention = attention});
     return attention.out;
 }
 
-const Tensor *attend_latent(Builder *b, AttentionSpec spec, const Tensor *queries, const Tensor *latents,
-                            Norm latent_norm, Linear expansion, const Tensor *angles)
+const Tensor *attend_latent(Builder *b, LatentAttentionOp attention)
 {
-    LatentAttentionOp attention = {.spec = spec,
-                                   .queries = queries,
-                                   .latents = latents,
-                                   .latent_norm = latent_norm.weight,
-                                   .norm_epsilon = latent_norm.epsilon,
-                                   .expansion = expansion.weight,
-                                   .rope_angles = angles,
-                                   .kv = add_pool(b, spec.kv_dtype, latent_entry_width(&spec)),
-                                   .out = activation(b, spec.query_heads * spec.latent.value_width)};
+    const AttentionSpec *spec = &attention.spec;
+    attention.kv = add_pool(b, spec->kv_dtype, latent_entry_width(spec));
+    attention.out = activation(b, spec->query_heads * spec->latent.value_width);
     add(b, (Op){OP_LATENT_ATTENTION, scoped(b, "self_attn", ""), .latent_attention = attention});
     return attention.out;
+}
+
+const Tensor *index_tokens(Builder *b, IndexTokensOp indexer, int32_t chosen_tokens)
+{
+    indexer.pool = add_pool(b, b->dtype, indexer.keys->columns);
+    indexer.out = wide_activation(b, chosen_tokens);
+    add(b, (Op){OP_INDEX_TOKENS, scoped(b, "self_attn.indexer", ""), .index_tokens = indexer});
+    return indexer.out;
 }
 
 void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
@@ -380,6 +428,9 @@ void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
     Linear head = {.label = "lm_head", .weight = vocabulary.table};
     const Tensor *logits =
         multiply(b, (Normed){.values = hidden}, head, LINEAR_STORE, wide_activation(b, vocabulary.tokens.padded));
+    if (vocabulary.logit_cap > 0)
+        add(b,
+            (Op){OP_POINTWISE, "logit_cap", .pointwise = {{POINTWISE_SOFT_CAP, vocabulary.logit_cap}, logits, logits}});
     if (splits_vocabulary(b)) {
         AllGatherOp gather = {logits, wide_activation(b, logits->columns * b->rank_count)};
         add(b, (Op){OP_ALL_GATHER, "lm_head", .all_gather = gather});

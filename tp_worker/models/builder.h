@@ -47,6 +47,8 @@ typedef struct {
 typedef struct {
     const Tensor *table;
     Share tokens;
+    float scale;     /* of embeddings; 0 for none */
+    float logit_cap; /* soft; 0 for none */
 } Vocabulary;
 
 /* The residual stream, and its latest norm. */
@@ -70,12 +72,17 @@ Share share_heads(const Builder *b, int32_t heads, int32_t head_width);
 /* A weight of zeros, and a rectangle of NAME.weight that goes into it. */
 const Tensor *declare_tensor(Builder *b, DType dtype, int32_t rows, int32_t columns);
 void declare_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target, int32_t target_row);
-/* The stored vector NAME, as f32. */
-const Tensor *declare_wide_vector(Builder *b, const char *name, int32_t width);
+/* A slice of the tensor NAME, which stacks the experts. The caller says which expert, and may stride the rows. */
+WeightSlice *declare_stacked_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target,
+                                   int32_t target_row);
+/* A share of the stored vector NAME, as f32. */
+const Tensor *declare_wide_vector(Builder *b, const char *name, Share values);
 /* The checkpoint may hold tensors in this scope, which are left unread. */
 void declare_unused(Builder *b);
 
 Norm declare_norm(Builder *b, const char *name, int32_t width, float epsilon);
+/* One that multiplies by 1 + its stored weight. */
+Norm declare_offset_norm(Builder *b, const char *name, int32_t width, float epsilon);
 /* Column-parallel: several projections of one input, stacked. */
 Linear declare_stacked(Builder *b, const char *label, const Projection *projections, size_t count, int32_t inputs,
                        bool has_bias);
@@ -85,24 +92,28 @@ Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_nam
 
 /* Starts the forward pass. Returns the angles that `attend` takes. */
 const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude);
+/* More angles, for layers that rotate otherwise. */
+const Tensor *rope_angles(Builder *b, int32_t head_width, const float *frequencies, float amplitude);
 Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm);
 const Tensor *project(Builder *b, Normed in, Linear linear);
 const Tensor *project_wide(Builder *b, Normed in, Linear linear); /* to f32 */
 const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up);
+const Tensor *project_geglu(Builder *b, Normed in, Linear gate_and_up);
 /* Begins the MLP half. The stream's norm then has all shards' rows, but its residual does not. */
 void enter_mlp(Builder *b, Stream *stream);
 /* Both end a half: they sum over its ranks, and add that to the stream. A `next_norm` with no weight ends the forward
  * pass. */
 void sum_into(Builder *b, Stream *stream, const char *label, const Tensor *partial_sum, Norm next_norm);
 void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm next_norm);
+/* The same, but the sum passes through `own_norm` first, if that has a weight. */
+void project_normed_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm own_norm, Norm next_norm);
 /* The same for a mixture of experts, whose outputs it fills in. */
 void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm);
 /* An RMS norm of an activation that is not the stream, by the weight NAME.weight. */
 Normed normalize(Builder *b, const char *name, const Tensor *in, float epsilon);
-/* The norms have no weights in a model without them. */
-const Tensor *attend(Builder *b, AttentionSpec spec, const Tensor *qkv, Norm query_norm, Norm key_norm,
-                     const Tensor *angles);
-const Tensor *attend_latent(Builder *b, AttentionSpec spec, const Tensor *queries, const Tensor *latents,
-                            Norm latent_norm, Linear expansion, const Tensor *angles);
+/* These take an op but for its pool and its output, and return the output. */
+const Tensor *attend(Builder *b, AttentionOp attention);
+const Tensor *attend_latent(Builder *b, LatentAttentionOp attention);
+const Tensor *index_tokens(Builder *b, IndexTokensOp indexer, int32_t chosen_tokens);
 /* The head. */
 void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary);

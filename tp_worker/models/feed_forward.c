@@ -34,6 +34,28 @@ static void declare_expert(Builder *b, const Names *names, const ExpertsOp *op, 
     declare_slice(b, names->down, hidden, width, op->down, place * hidden.whole);
 }
 
+/* From the scope of a tensor that stacks all the experts. It interleaves each one's gate and up rows. */
+static void declare_stacked_expert(Builder *b, const ExpertsOp *op, int32_t place, Share width, bool holds_down_bias)
+{
+    Share hidden = share_all(op->gate_up->columns), one = share_all(1);
+    size_t first_slice = b->model->manifest.slices.count;
+    for (int32_t half = 0; half < 2; half++) {
+        Share rows = {2 * width.whole, {2 * width.span.first + half, width.span.count}, width.padded};
+        int32_t row = (2 * place + half) * width.padded;
+        declare_stacked_slice(b, "gate_up_proj", rows, hidden, op->gate_up, row)->row_step = 2;
+        WeightSlice *bias = declare_stacked_slice(b, "gate_up_proj_bias", rows, one, op->gate_up_bias, row);
+        bias->row_step = 2;
+        bias->is_vector = true;
+    }
+    declare_stacked_slice(b, "down_proj", hidden, width, op->down, place * hidden.whole);
+    hidden.span.count = holds_down_bias ? hidden.whole : 0;
+    declare_stacked_slice(b, "down_proj_bias", hidden, one, op->down_bias, place * hidden.whole)->is_vector = true;
+    for (size_t i = first_slice; i < b->model->manifest.slices.count; i++) {
+        b->model->manifest.slices.items[i].stacked_experts = op->routing.experts;
+        b->model->manifest.slices.items[i].expert = op->first_expert + place;
+    }
+}
+
 /* The ranks form --ep runs. A run holds its part of the experts, and its ranks split the width of each. */
 static void declare_experts(Builder *b, const ModelConfig *config, const Names *names, int32_t layer, ExpertsOp *op)
 {
@@ -45,6 +67,16 @@ static void declare_experts(Builder *b, const ModelConfig *config, const Names *
     int32_t places = op->held_experts + op->shared_experts;
     op->gate_up = declare_tensor(b, b->dtype, places * 2 * width.padded, config->hidden_width);
     op->down = declare_tensor(b, b->dtype, places * config->hidden_width, width.padded);
+    if (experts->style == EXPERTS_GPT_OSS) {
+        op->gate_limit = (float)experts->gate_limit;
+        op->gate_up_bias = declare_tensor(b, b->dtype, places, 2 * width.padded);
+        op->down_bias = declare_tensor(b, b->dtype, places, config->hidden_width);
+        builder_enter(b, "model.layers.%d.%s.experts.", layer, names->block);
+        /* The sum over a run's ranks must hold each bias once. */
+        for (int32_t place = 0; place < places; place++)
+            declare_stacked_expert(b, op, place, width, b->rank % run_ranks == 0);
+        return;
+    }
 
     for (int32_t expert = 0; expert < experts->routing.experts; expert++) {
         builder_enter(b, "model.layers.%d.%s.experts.%d.", layer, names->block, expert);
@@ -86,14 +118,16 @@ static void mixture(Builder *b, const ModelConfig *config, int32_t layer, Stream
         op.addend = project(b, (Normed){.values = project_swiglu(b, op.in, shared.gate_up)}, shared.down);
     }
     builder_enter(b, "model.layers.%d.%s.", layer, names->block);
-    Projection router = {"gate", share_part(experts->routing.experts, 0, 1)};
-    op.logits = project_wide(b, op.in, declare_stacked(b, "gate", &router, 1, config->hidden_width, false));
+    bool is_gpt_oss = experts->style == EXPERTS_GPT_OSS;
+    Projection router = {is_gpt_oss ? "router" : "gate", share_part(experts->routing.experts, 0, 1)};
+    op.logits = project_wide(b, op.in, declare_stacked(b, router.name, &router, 1, config->hidden_width, is_gpt_oss));
     if (experts->has_correction_bias)
-        op.correction_bias = declare_wide_vector(b, "gate.e_score_correction_bias", experts->routing.experts);
+        op.correction_bias =
+            declare_wide_vector(b, "gate.e_score_correction_bias", share_all(experts->routing.experts));
     mix_into(b, stream, op, next_norm);
 }
 
-void feed_forward(Builder *b, const ModelConfig *config, int32_t layer, Stream *stream, Norm next_norm)
+void feed_forward(Builder *b, const ModelConfig *config, int32_t layer, Stream *stream, Norm own_norm, Norm next_norm)
 {
     if (config->experts.is_in_layer[layer]) {
         mixture(b, config, layer, stream, next_norm);
@@ -101,5 +135,6 @@ void feed_forward(Builder *b, const ModelConfig *config, int32_t layer, Stream *
     }
     builder_enter(b, "model.layers.%d.mlp.", layer);
     Mlp mlp = declare_mlp(b, config, config->mlp_width);
-    project_into(b, stream, project_swiglu(b, stream->normed, mlp.gate_up), mlp.down, next_norm);
+    const Tensor *inner = (config->uses_gelu ? project_geglu : project_swiglu)(b, stream->normed, mlp.gate_up);
+    project_normed_into(b, stream, inner, mlp.down, own_norm, next_norm);
 }

@@ -4,4 +4,4 @@
 #include "tp_worker/models/builder.h"
 
 /* Reads `stream->normed`, and adds the result to the stream. It enters the scope of `layer`. */
-void feed_forward(Builder *b, const ModelConfig *config, int32_t layer, Stream *stream, Norm next_norm);
+void feed_forward(Builder *b, const ModelConfig *config, int32_t layer, Stream *stream, Norm own_norm, Norm next_norm);

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-/* Transformers does not give rms_norm_eps to the two norms inside this layer. */
+/* Transformers does not give rms_norm_eps to the norms inside this layer. */
 static const float INNER_EPSILON = 1e-6F;
 
 AttentionSpec latent_attention_spec(const Builder *b, const ModelConfig *config)
@@ -22,13 +22,26 @@ static const Tensor *project_one(Builder *b, Normed in, Projection projection, b
     return project(b, in, declare_stacked(b, projection.name, &projection, 1, in.values->columns, has_bias));
 }
 
-static const Tensor *low_rank_queries(Builder *b, const ModelConfig *config, Normed in, Share queries)
+static Normed low_rank_queries(Builder *b, const ModelConfig *config, Normed in)
 {
-    int32_t rank = config->latent.query_rank;
-    const Tensor *narrow =
-        project_one(b, in, (Projection){"self_attn.q_a_proj", share_all(rank)}, config->has_qkv_bias);
-    Normed normed = normalize(b, "self_attn.q_a_layernorm", narrow, INNER_EPSILON);
-    return project_one(b, normed, (Projection){"self_attn.q_b_proj", queries}, false);
+    Projection narrow = {"self_attn.q_a_proj", share_all(config->latent.query_rank)};
+    return normalize(b, "self_attn.q_a_layernorm", project_one(b, in, narrow, config->has_qkv_bias), INNER_EPSILON);
+}
+
+/* Every rank has the whole indexer, and chooses the same tokens. Its scales are positive, and so change no choice. */
+static const Tensor *choose_tokens(Builder *b, const IndexerConfig *indexer, Normed in, Normed low_rank,
+                                   const Tensor *angles)
+{
+    Projection queries = {"self_attn.indexer.wq_b", share_all(indexer->heads * indexer->width)};
+    Projection key = {"self_attn.indexer.wk", share_all(indexer->width)};
+    Projection weights = {"self_attn.indexer.weights_proj", share_all(indexer->heads)};
+    IndexTokensOp op = {.norm_epsilon = INNER_EPSILON, .rope_angles = angles};
+    op.queries = project_one(b, low_rank, queries, false);
+    op.keys = project_one(b, in, key, false);
+    op.head_weights = project_wide(b, in, declare_stacked(b, weights.name, &weights, 1, in.values->columns, false));
+    op.key_norm = declare_wide_vector(b, "self_attn.indexer.k_norm.weight", key.outputs);
+    op.key_bias = declare_wide_vector(b, "self_attn.indexer.k_norm.bias", key.outputs);
+    return index_tokens(b, op, indexer->chosen_tokens);
 }
 
 const Tensor *latent_attention(Builder *b, const ModelConfig *config, Normed in, const Tensor *angles)
@@ -38,20 +51,25 @@ const Tensor *latent_attention(Builder *b, const ModelConfig *config, Normed in,
     Projection entry = {"self_attn.kv_a_proj_with_mqa", share_all(latent_entry_width(&spec))};
     Projection whole_queries = {"self_attn.q_proj", query_heads};
 
-    const Tensor *queries, *latents;
-    if (config->latent.query_rank || config->has_qkv_bias) {
-        queries = config->latent.query_rank ? low_rank_queries(b, config, in, query_heads)
-                                            : project_one(b, in, whole_queries, false);
-        latents = project_one(b, in, entry, config->has_qkv_bias);
+    LatentAttentionOp op = {.spec = spec, .norm_epsilon = INNER_EPSILON, .rope_angles = angles};
+    if (config->latent.query_rank) {
+        Normed low_rank = low_rank_queries(b, config, in);
+        op.queries = project_one(b, low_rank, (Projection){"self_attn.q_b_proj", query_heads}, false);
+        if (config->indexer.heads)
+            op.chosen_tokens = choose_tokens(b, &config->indexer, in, low_rank, angles);
+    } else if (config->has_qkv_bias) {
+        op.queries = project_one(b, in, whole_queries, false);
     } else {
         Projection parts[] = {whole_queries, entry};
-        queries = latents =
+        op.queries = op.latents =
             project(b, in, declare_stacked(b, "self_attn.qkv_proj", parts, COUNT_OF(parts), in.values->columns, false));
     }
+    if (!op.latents)
+        op.latents = project_one(b, in, entry, config->has_qkv_bias);
 
-    Norm norm = declare_norm(b, "self_attn.kv_a_layernorm", spec.latent.width, INNER_EPSILON);
+    op.latent_norm = declare_norm(b, "self_attn.kv_a_layernorm", spec.latent.width, INNER_EPSILON).weight;
     Projection heads = {"self_attn.kv_b_proj",
                         share_heads(b, config->query_heads, spec.latent.key_width + spec.latent.value_width)};
-    Linear expansion = declare_stacked(b, heads.name, &heads, 1, spec.latent.width, false);
-    return attend_latent(b, spec, queries, latents, norm, expansion, angles);
+    op.expansion = declare_stacked(b, heads.name, &heads, 1, spec.latent.width, false).weight;
+    return attend_latent(b, op);
 }

@@ -137,8 +137,11 @@ static bool check_source(const WeightSlice *slice, const StoredTensor *source, E
             error, ERROR_UNSUPPORTED,
             "%s: The tensor %s is stored as %s. Quantized weights are not supported; BF16, F16 and F32 are.",
             source->file->path, source->name, source->format);
-    int64_t shape[] = {slice->stored_rows, slice->stored_columns};
-    int32_t dimension_count = slice->is_vector ? 1 : 2;
+    int64_t plain[] = {slice->stored_rows, slice->stored_columns};
+    int64_t stacked[] = {slice->stacked_experts, slice->is_vector ? slice->stored_rows : slice->stored_columns,
+                         slice->stored_rows};
+    const int64_t *shape = slice->stacked_experts ? stacked : plain;
+    int32_t dimension_count = (slice->is_vector ? 1 : 2) + (slice->stacked_experts > 0);
     if (source->dimension_count == dimension_count &&
         memcmp(source->shape, shape, dimension_count * sizeof *shape) == 0)
         return true;

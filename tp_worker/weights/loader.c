@@ -70,6 +70,16 @@ static bool stage_piece(Reader *reader, const WeightSlice *slice, const Piece *p
     return true;
 }
 
+static void add_one(char *values, DType dtype, int32_t count)
+{
+    for (char *stored = values; stored < values + count * dtype_bytes(dtype); stored += dtype_bytes(dtype)) {
+        float value;
+        dtype_convert(&value, DTYPE_F32, stored, dtype, 1);
+        value += 1;
+        dtype_convert(stored, dtype, &value, DTYPE_F32, 1);
+    }
+}
+
 /* Small enough that activations stay finite in any dtype. */
 static void stage_noise(Reader *reader, DType dtype)
 {
@@ -89,6 +99,8 @@ static bool load_piece(Reader *reader, size_t index)
     const WeightSlice *slice = &loader->manifest->slices.items[piece->slice];
     if (loader->checkpoint && !stage_piece(reader, slice, piece))
         return false;
+    if (loader->checkpoint && slice->adds_one)
+        add_one(reader->staging, slice->target->dtype, piece->rows.count * slice->target_columns);
     const char *values = reader->staging + (loader->checkpoint ? 0 : index % NOISE_SHIFTS * 4);
     size_t row_bytes = target_row_bytes(slice);
     char *target = (char *)slice->target->data + (size_t)(slice->target_row + piece->rows.first) * row_bytes;

@@ -20,6 +20,12 @@ typedef struct {
     int32_t stored_columns;
     Span rows;
     Span columns;
+    bool adds_one; /* to each value */
+
+    /* One of the experts that a stored tensor stacks. Unless quantized, that is [experts][columns][rows]. */
+    int32_t stacked_experts; /* 0 for any other tensor */
+    int32_t expert;
+    int32_t row_step; /* from one of `rows` to the next */
 
     const Tensor *target;
     int32_t target_row;

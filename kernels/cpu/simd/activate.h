@@ -2,13 +2,7 @@
 #pragma once
 
 #include "common/encoder_config.h"
-#include "kernels/cpu/simd/vector.h"
-
-INLINE Vector logistic(Vector x)
-{
-    Vector decay = exponential(-larger(x, -x));
-    return choose(x < 0, decay, splat(1)) / (1 + decay);
-}
+#include "kernels/cpu/simd/pointwise.h"
 
 /* The normal distribution's, within 1e-7: formula 7.1.26 of Abramowitz and Stegun. */
 INLINE Vector normal_probability(Vector x)
@@ -25,12 +19,11 @@ INLINE Vector normal_probability(Vector x)
 
 static void activate(float *values, int32_t count, Nonlinearity function)
 {
-    const float slope = (float)(M_2_SQRTPI * M_SQRT2); /* twice the root of 2 / pi */
     for (int32_t i = 0; i < count; i += LANES) {
         Vector x = load_floats(values, i, count);
         Vector y = function == NONLINEARITY_GELU        ? x * normal_probability(x)
-                   : function == NONLINEARITY_GELU_TANH ? x * logistic(slope * (x + 0.044715f * x * x * x))
-                                                        : 2 * logistic(2 * x) - 1;
+                   : function == NONLINEARITY_GELU_TANH ? tanh_gelu(x)
+                                                        : hyperbolic_tangent(x);
         store_within(values, i, count, y);
     }
 }

@@ -6,6 +6,7 @@
 #include "kernels/cpu/simd/logits.h"
 #include "kernels/cpu/simd/matrix.h"
 #include "kernels/cpu/simd/multiply.h"
+#include "kernels/cpu/simd/pointwise.h"
 #include "kernels/cpu/simd/rows.h"
 
 const Routines LEVEL_ROUTINES = {
@@ -14,6 +15,7 @@ const Routines LEVEL_ROUTINES = {
     .rms_norm = rms_norm,
     .swiglu = swiglu,
     .activate = activate,
+    .pointwise = pointwise,
     .rotate = rotate,
     .pack = pack,
     .multiply = multiply,

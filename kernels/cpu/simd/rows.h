@@ -25,9 +25,7 @@ static void swiglu(float *out, const float *gate, const float *up, int32_t count
 {
     for (int32_t i = 0; i < count; i += LANES) {
         Vector x = load_floats(gate, i, count);
-        Vector decay = exponential(-larger(x, -x));
-        Vector sigmoid = choose(x < 0, decay, splat(1)) / (1 + decay);
-        store_within(out, i, count, x * sigmoid * load_floats(up, i, count));
+        store_within(out, i, count, x * sigmoid(x) * load_floats(up, i, count));
     }
 }
 

@@ -124,3 +124,9 @@ INLINE Vector hyperbolic_tangent(Vector x)
     Vector decay = exponential(choose(x < 0, x, -x) * 2), size = (1 - decay) / (1 + decay);
     return choose(x < 0, -size, size);
 }
+
+INLINE Vector sigmoid(Vector x)
+{
+    Vector decay = exponential(-larger(x, -x));
+    return choose(x < 0, decay, splat(1)) / (1 + decay);
+}

@@ -85,19 +85,34 @@ static void scaling_sets_the_context_length(void **state)
     assert_int_equal(unsetenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"), 0);
 }
 
-static void a_sliding_window_bounds_the_context(void **state)
+static void assert_slides(ModelConfig config, int32_t tokens, const char *layers)
 {
-    ModelConfig mistral = loaded(*state, "Mistral", "");
-    assert_int_equal(mistral.context_tokens, 4096);
-    assert_int_equal(mistral.window_tokens, 4096);
-    assert_int_equal(loaded(*state, "Mistral", "'sliding_window': null").context_tokens, 131072);
-    assert_refused(*state, "Mistral", "", (Options){.context_length = 4097}, "sliding_window");
+    assert_int_equal(config.window.tokens, tokens);
+    for (int32_t layer = 0; layers[layer]; layer++)
+        assert_int_equal(config.window.is_in_layer[layer], layers[layer] == 'w');
+}
 
-    assert_int_equal(loaded(*state, "Qwen2", "'sliding_window': 64, 'max_window_layers': 1").window_tokens, 0);
-    assert_int_equal(loaded(*state, "Qwen2", "'sliding_window': 64, 'use_sliding_window': true").window_tokens, 0);
-    assert_int_equal(loaded(*state, "Qwen2", "'sliding_window': 64, 'use_sliding_window': true, 'max_window_layers': 1")
-                         .window_tokens,
-                     64);
+static void each_family_names_its_sliding_layers(void **state)
+{
+    assert_slides(loaded(*state, "Mistral", ""), 4096, "ww");
+    assert_int_equal(loaded(*state, "Mistral", "").context_tokens, 131072);
+    assert_slides(loaded(*state, "Mistral", "'sliding_window': null"), 0, "");
+    assert_slides(loaded_with(*state, "Mistral", "", (Options){.context_length = 4096}), 0, "");
+    assert_slides(loaded(*state, "Mixtral", ""), 0, "");
+
+    assert_slides(loaded(*state, "Qwen2", "'sliding_window': 64, 'max_window_layers': 1"), 0, "---");
+    assert_slides(loaded(*state, "Qwen2", "'sliding_window': 64, 'use_sliding_window': true"), 0, "---");
+    assert_slides(loaded(*state, "Qwen2", "'sliding_window': 64, 'use_sliding_window': true, 'max_window_layers': 1"),
+                  64, "-w");
+
+    assert_slides(loaded(*state, "Gemma2", "'num_hidden_layers': 4"), 4096, "w-w-");
+    assert_slides(loaded(*state, "Gemma3", "'num_hidden_layers': 7"), 4096, "wwwww-w");
+    assert_slides(
+        loaded(*state, "GptOss", "'num_hidden_layers': 2, 'layer_types': ['full_attention', 'sliding_attention']"), 128,
+        "-w");
+    assert_refused(*state, "Gemma2", "'num_hidden_layers': 1, 'layer_types': ['chunked_attention']", (Options){0},
+                   "chunked_attention");
+    assert_refused(*state, "Gemma2", "'layer_types': []", (Options){0}, "layer_types");
 }
 
 static void end_tokens_and_sampling_come_from_both_files(void **state)
@@ -202,7 +217,7 @@ int main(void)
         SCRATCH_TEST(each_family_has_its_own_defaults),
         SCRATCH_TEST(both_rope_layouts_read_alike),
         SCRATCH_TEST(scaling_sets_the_context_length),
-        SCRATCH_TEST(a_sliding_window_bounds_the_context),
+        SCRATCH_TEST(each_family_names_its_sliding_layers),
         SCRATCH_TEST(end_tokens_and_sampling_come_from_both_files),
         SCRATCH_TEST(flags_win_over_the_file),
         SCRATCH_TEST(what_cannot_be_served_is_named),
