@@ -13,16 +13,8 @@ enum {
     HEADS_MAX = 1024,
 };
 
-static bool refuse_unsupported(const Json *model, const Options *options, Error *error)
+static bool refuse_unsupported(const Json *model, Error *error)
 {
-    const Json *quantization = json_get(model, "quantization_config");
-    if (quantization && !options->dry_run) {
-        Text method = json_text(json_get(quantization, "quant_method"));
-        return error_set(error, ERROR_UNSUPPORTED,
-                         "The checkpoint is quantized (quantization_config, method \"%.*s\"). Only bfloat16, float16 "
-                         "and float32 weights are supported.",
-                         TEXT_ARGUMENTS(method));
-    }
     bool is_bidirectional = false;
     return json_field_bool(model, "use_bidirectional_attention", &is_bidirectional, error) &&
            (!is_bidirectional || error_set(error, ERROR_UNSUPPORTED, "use_bidirectional_attention is not supported."));
@@ -151,9 +143,9 @@ static bool read_model(ModelConfig *config, const Json *model, const Options *op
         return false;
     *config = family->defaults;
     config->expert_parts = MAX(options->ep_size, 1);
-    config->is_quantized = json_get(model, "quantization_config") != NULL;
-    return refuse_unsupported(model, options, error) && read_shapes(config, family, model, error) &&
-           read_layer_options(config, family, model, error) && read_dtype(config, model, options->dtype, error) &&
+    return quantization_config_read(&config->quantization, model, options, error) && refuse_unsupported(model, error) &&
+           read_shapes(config, family, model, error) && read_layer_options(config, family, model, error) &&
+           read_dtype(config, model, options->dtype, error) &&
            expert_config_read(&config->experts, model, config->layer_count, config->mlp_width, error) &&
            context_config_read(config, family, model, options->context_length, error) &&
            generation_config_read_eos(config, model, family->eos_token, error);

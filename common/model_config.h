@@ -11,6 +11,7 @@
 #include "common/expert_config.h"
 #include "common/latent_config.h"
 #include "common/options.h"
+#include "common/quantization_config.h"
 #include "common/rope_config.h"
 #include "common/window_config.h"
 
@@ -31,7 +32,7 @@ typedef struct {
     const char *architecture; /* "LlamaForCausalLM"; static, like the next */
     const char *model_type;   /* "llama" */
     DType dtype;              /* to serve in: --dtype, or else the checkpoint's own */
-    bool is_quantized;        /* only a dry run gets this far with such a checkpoint */
+    QuantizationConfig quantization;
 
     int32_t vocabulary_size; /* rows of the embedding: every token id is below it */
     int32_t context_tokens;  /* to serve: --context-length, or else the model's own */
@@ -70,5 +71,6 @@ typedef struct {
     SamplingDefaults sampling;
 } ModelConfig;
 
-/* Reads json_model_override_args, context_length, dtype, ep_size and dry_run from `options`. It logs nothing. */
+/* Reads json_model_override_args, context_length, dtype, ep_size and the quantization flags from `options`. It logs
+ * nothing. */
 bool model_config_load(ModelConfig *config, const char *folder, const Options *options, Error *error);

@@ -19,9 +19,13 @@ typedef struct {
     const char *served_model_name; /* defaults to model_path */
     const char *revision;
     const char *download_dir;
-    const char *load_format;    /* auto, safetensors, dummy */
-    const char *dtype;          /* auto, half, float16, bfloat16, float, float32 */
-    const char *kv_cache_dtype; /* auto; or bf16 or bfloat16, which a model of another type must refuse */
+    const char *load_format; /* auto, safetensors, dummy */
+    const char *dtype;       /* auto, half, float16, bfloat16, float, float32 */
+    const char
+        *kv_cache_dtype; /* auto, fp8_e4m3, fp8_e5m2; or bf16 or bfloat16, which only a model of that type takes */
+    const char *quantization;
+    const char *torchao_config;
+    bool quantize_lm_head;
     const char *json_model_override_args;
     const char *weight_version;
     int32_t context_length;

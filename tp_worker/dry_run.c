@@ -3,8 +3,10 @@
 #include <inttypes.h>
 
 #include "common/arithmetic.h"
+#include "common/weight_codes.h"
 #include "kernels/cuda/page_size.h"
 #include "tp_worker/rank.h"
+#include "tp_worker/weights/formats.h"
 
 #define GIB (1024.0 * 1024 * 1024)
 
@@ -59,11 +61,10 @@ static void write_heading(const DryRun *run)
     if (is_cpu(run) && strcmp(options->device, "cpu") != 0)
         text_buffer_format(run->out,
                            "This host has no usable GPU. --dry-run-gpu-gib plans for GPUs of a given size.\n");
-    if (run->config.is_quantized)
-        text_buffer_format(run->out,
-                           "The checkpoint is quantized, and cannot be served as it is. This is the plan for "
-                           "the same model with %s weights.\n",
-                           dtype_name(run->config.dtype));
+    const QuantizationConfig *quantization = &run->config.quantization;
+    if (quantization->format.code)
+        text_buffer_format(run->out, "Its layers have %s weights.%s\n", code_name(quantization->format.code),
+                           quantization->method ? " Any that the checkpoint leaves unquantized will take more." : "");
     if (options_instance_count(options) > 1)
         text_buffer_format(run->out, "Each of the %d instances has these ranks.\n", options_instance_count(options));
     text_buffer_format(run->out, "\nrank  shard  weights GiB  working GiB  KV GiB  KV bytes a token  KV tokens\n");
@@ -92,7 +93,7 @@ static bool plan_rank(DryRun *run, Error *error)
     Rank rank = {.config = run->config,
                  .policy = {run->options, &run->topology, &run->config, &run->device},
                  .use.total_bytes = run->total_bytes};
-    bool ok = rank_record(&rank, error);
+    bool ok = rank_record(&rank, error) && formats_check_split(&rank.model.manifest, error);
     if (ok)
         write_rank(run, &rank);
     rank_close(&rank);

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "common/arithmetic.h"
+#include "common/weight_codes.h"
 #include "dp_attention/layout.h"
 
 #define GIB (1024.0 * 1024 * 1024)
@@ -153,8 +154,9 @@ bool memory_plan_pages(const MemoryPolicy *policy, const BatchLimits *limits, co
 void memory_plan_log(const MemoryPolicy *policy, const BatchLimits *limits, const MemoryUse *use, int32_t page_count)
 {
     LogLevel level = policy->topology->rank == 0 ? LOG_LEVEL_INFO : LOG_LEVEL_DEBUG;
+    WeightCode code = policy->config->quantization.format.code;
     log_write(level, "Memory on %s: weights %.2f GiB (%s), KV cache %.2f GiB, working %.2f GiB, of %.1f GiB",
-              policy->device->name, use->weight_bytes / GIB, dtype_name(policy->config->dtype),
+              policy->device->name, use->weight_bytes / GIB, code ? code_name(code) : dtype_name(policy->config->dtype),
               (double)page_count * (double)use->page_bytes / GIB, use->working_bytes / GIB, use->total_bytes / GIB);
     log_write(level, "Room%s for %d tokens in pages of %d, %d running requests, %d tokens a step, a context of %d",
               options_shard_count(policy->options) > 1 ? " in each shard" : "", (page_count - 1) * limits->page_tokens,

@@ -25,10 +25,12 @@ bool rank_read_config(ModelConfig *config, const Options *options, const char *m
     if (!model_config_load(config, model_folder, options, error) ||
         !model_check_split(config, options->tp_size, options_shard_count(options), error))
         return false;
-    if (is_given(options->kv_cache_dtype) && config->dtype != DTYPE_BF16)
-        return error_set(error, ERROR_UNSUPPORTED,
-                         "--kv-cache-dtype %s needs --dtype bfloat16: the KV cache has the model's type, which is %s.",
-                         options->kv_cache_dtype, dtype_name(config->dtype));
+    if (is_given(options->kv_cache_dtype) && !dtype_is_fp8(config->quantization.kv_dtype) &&
+        config->dtype != DTYPE_BF16)
+        return error_set(
+            error, ERROR_UNSUPPORTED,
+            "--kv-cache-dtype %s needs --dtype bfloat16: a 16-bit KV cache has the model's type, which is %s.",
+            options->kv_cache_dtype, dtype_name(config->dtype));
     return true;
 }
 
@@ -86,7 +88,9 @@ static bool open_checkpoint(Rank *rank, Error *error)
 {
     if (is_choice(rank->policy.options->load_format, "dummy"))
         return true;
-    rank->checkpoint = checkpoint_open(rank->policy.topology->model_folder, &rank->model.manifest, error);
+    rank->checkpoint = checkpoint_open_and_adopt(rank->policy.topology->model_folder, &rank->model.manifest,
+                                                 rank->policy.topology->rank == 0, error);
+    rank->use.weight_bytes = manifest_bytes(&rank->model.manifest);
     return rank->checkpoint != NULL;
 }
 

@@ -143,9 +143,7 @@ static const Flag dependent_flags[] = {
 };
 
 static const Flag quantization_flags[] = {
-    VALUE("quantization"),
     VALUE("quantization-param-path"),
-    VALUE("torchao-config"),
     {0},
 };
 
@@ -223,7 +221,7 @@ const FlagGroup sglang_flag_groups[] = {
     {"Tokenizer and loading", FLAG_IGNORED, loading_flags},
     {"Logs and metrics", FLAG_IGNORED, report_flags},
     {"Tuning of features that are off", FLAG_IGNORED, dependent_flags},
-    {"quantization", FLAG_REFUSED, quantization_flags},
+    {"KV scales from a separate file", FLAG_REFUSED, quantization_flags},
     {"speculative decoding", FLAG_REFUSED, speculation_flags},
     {"LoRA adapters", FLAG_REFUSED, lora_flags},
     {"prefill and decode disaggregation", FLAG_REFUSED, disaggregation_flags},

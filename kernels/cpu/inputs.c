@@ -66,8 +66,12 @@ void cpu_embed(const CpuContext *context, const EmbedOp *op, const Launch *launc
     for (int32_t row = 0; row < launch->shape.rows; row++) {
         int32_t entry = launch->batch->row_token[row] - op->first_token;
         float *out = memset(float_row(op->out, row), 0, tensor_row_bytes(op->out));
-        if (entry >= 0 && entry < table->rows)
-            context->routines->add(out, (const char *)table->data + entry * tensor_row_bytes(table), table->dtype,
-                                   table->columns);
+        if (entry < 0 || entry >= table->rows)
+            continue;
+        const char *stored = (const char *)table->data + entry * tensor_row_bytes(table);
+        if (table->format.code)
+            context->routines->widen_row(out, stored, table->format, table->columns);
+        else
+            context->routines->add(out, stored, table->dtype, table->columns);
     }
 }

@@ -30,6 +30,16 @@ INLINE Words load_shorts(const void *from)
     return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
 }
 
+INLINE Shorts load_bytes_as_shorts(const void *from)
+{
+    return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
+}
+
+INLINE Integers load_bytes(const void *from)
+{
+    return (Integers)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+}
+
 INLINE Vector load_f16(const void *from)
 {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));

@@ -30,6 +30,22 @@ INLINE Words load_shorts(const void *from)
     return (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
 }
 
+INLINE Shorts load_bytes_as_shorts(const void *from)
+{
+    return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+}
+
+INLINE Integers load_bytes(const void *from)
+{
+    return (Integers)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+}
+
+/* Only the low four bits of an index count. */
+INLINE Vector look_up(Vector table, Integers indices)
+{
+    return _mm512_permutexvar_ps((__m512i)indices, table);
+}
+
 INLINE Vector load_f16(const void *from)
 {
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));

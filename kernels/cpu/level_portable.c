@@ -31,6 +31,18 @@ INLINE Words load_shorts(const void *from)
     return (Words){shorts[0], shorts[1], shorts[2], shorts[3]};
 }
 
+INLINE Shorts load_bytes_as_shorts(const void *from)
+{
+    const int8_t *bytes = from;
+    return (Shorts){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+INLINE Integers load_bytes(const void *from)
+{
+    const int8_t *bytes = from;
+    return (Integers){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 INLINE Vector load_f16(const void *from)
 {
     Words half = load_shorts(from), magnitude = half & 0x7fff;

@@ -46,8 +46,9 @@ static void multiply(const Routines *routines, const LinearOp *op, const Task *t
         .weight = (const char *)weight->data + first_weight_row * tensor_row_bytes(weight),
         .dtype = weight->dtype,
         .outputs = task->outputs,
+        .format = weight->format,
     };
-    routines->multiply(products, &panel);
+    (weight->format.code ? routines->multiply_coded : routines->multiply)(products, &panel);
     if (!op->bias)
         return;
     const char *bias = (const char *)op->bias->data + first_weight_row * dtype_bytes(op->bias->dtype);
@@ -74,14 +75,22 @@ static void run_task(const Routines *routines, const LinearOp *op, const Task *t
     }
 }
 
+static void pack_rows(const Routines *routines, const Tensor *weight, void *packed, const float *in, int32_t rows)
+{
+    if (weight->format.ordered_rows)
+        routines->pack_in_order(packed, in, rows, weight->columns,
+                                (const int32_t *)((const char *)weight->data + tensor_order_offset(weight, 0)));
+    else
+        routines->pack(packed, in, rows, weight->columns, weight->format.code ? DTYPE_F32 : weight->dtype);
+}
+
 static void pack_slab(const CpuContext *context, const LinearOp *op, int32_t first_row, int32_t rows)
 {
     const Tensor *weight = op->weight;
 #pragma omp parallel for num_threads(rows > PACKED_ROWS_MULTIPLE ? threads_for(context, rows, weight->columns) : 1)
     for (int32_t row = 0; row < rows; row += PACKED_ROWS_MULTIPLE)
-        context->routines->pack((char *)context->workspace + row * packed_row_bytes(op),
-                                float_row(op->in.values, first_row + row), MIN(PACKED_ROWS_MULTIPLE, rows - row),
-                                weight->columns, weight->dtype);
+        pack_rows(context->routines, weight, (char *)context->workspace + row * packed_row_bytes(op),
+                  float_row(op->in.values, first_row + row), MIN(PACKED_ROWS_MULTIPLE, rows - row));
 }
 
 static void multiply_slab(const CpuContext *context, const LinearOp *op, int32_t first_row, int32_t rows)

@@ -7,6 +7,7 @@
 
 #include "common/dtype.h"
 #include "common/encoder_config.h"
+#include "common/weight_format.h"
 #include "kernels/pointwise.h"
 
 enum {
@@ -26,6 +27,7 @@ typedef struct {
     const void *weight;
     DType dtype;
     int32_t outputs;
+    WeightFormat format;
 } Panel;
 
 typedef struct {
@@ -97,6 +99,12 @@ typedef struct {
     /* Lays rows out for `multiply` by a weight of `dtype`, in the room of f32 rows padded to both multiples. */
     void (*pack)(void *packed, const float *in, int32_t rows, int32_t inputs, DType dtype);
     void (*multiply)(float (*out)[PANEL_OUTPUTS], const Panel *panel);
+    /* A quantized weight takes inputs packed as for DTYPE_F32, and gives the bits that its values would in that type.
+     */
+    void (*multiply_coded)(float (*out)[PANEL_OUTPUTS], const Panel *panel);
+    void (*pack_in_order)(void *packed, const float *in, int32_t rows, int32_t inputs, const int32_t *order);
+    /* The values of one row of a quantized weight. */
+    void (*widen_row)(float *out, const void *row, WeightFormat format, int32_t columns);
 
     /* out = factors * matrix */
     void (*combine_rows)(float *out, const float *factors, const Matrix *matrix);

@@ -36,6 +36,9 @@ static bool admit_norm(const Tensor *residual, Error *error)
 
 static bool admit(Executor &executor, const BackendConfig &config, const Op &op, WorkspaceNeeds &needs, Error *error)
 {
+    if ((op.kind == OP_LINEAR && op.linear.weight->format.code) ||
+        (op.kind == OP_EXPERTS && (op.experts.gate_up->format.code || op.experts.down->format.code)))
+        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend does not take quantized weights.");
     switch (op.kind) {
     case OP_PLAN_ATTENTION:
         return admit_attention(executor, config, op.plan_attention, needs, error);

@@ -1,6 +1,7 @@
 """--dry-run plans from config.json alone."""
 
 import json
+import math
 import subprocess
 
 import pytest
@@ -84,31 +85,33 @@ def plan(*flags):
 
 def test_deepseek_v3_fits_sixteen_large_gpus(deepseek):
     text, ranks = plan(deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 140)
-    assert "The checkpoint is quantized" in text
-    assert "bfloat16 weights" in text
+    assert "fp8 weights" in text
     assert "It fits" in text
     assert [row[:2] for row in ranks] == [[rank, rank] for rank in range(16)]
 
-    attention = 7168 * (1536 + 576) + 1536 * 128 * 192 + 512 * 128 * 256 + 128 * 128 * 7168
-    replicated = 61 * attention + 58 * 256 * 7168 + 2 * 129280 * 7168
-    divided = 3 * 7168 * (3 * 18432 + 58 * 257 * 2048)
+    def fp8(rows, columns):
+        return rows * (columns + 16 * math.ceil(columns / 128 / 4))
+
+    attention = fp8(1536 + 576, 7168) + fp8(128 * 192, 1536) + 2 * 512 * 128 * 256 + fp8(7168, 128 * 128)
+    replicated = 61 * attention + 2 * (58 * 256 + 2 * 129280) * 7168
+    divided = 3 * (fp8(2 * 1152, 7168) + fp8(7168, 1152)) + 58 * 257 * (fp8(2 * 128, 7168) + fp8(7168, 128))
     for _, _, weights, working, kv, token_bytes, _ in ranks:
-        assert weights == pytest.approx(2 * (replicated + divided / 16) / 2**30, abs=0.02)
+        assert weights == pytest.approx((replicated + divided) / 2**30, abs=0.02)
         assert token_bytes == 61 * 576 * 2 + 4
         assert kv > 0
         assert weights + working + kv < 140
 
 
 def test_a_model_that_does_not_fit_is_said_not_to(deepseek):
-    text, ranks = plan(deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 80)
+    text, ranks = plan(deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 48)
     assert "It does not fit" in text
     assert [row[-1] for row in ranks] == [0] * 16
 
 
-def test_only_a_dry_run_takes_a_quantized_checkpoint(deepseek):
-    result = sluice_serve(deepseek, *SIXTEEN_SHARDS, "--load-format", "dummy", "--port", 0)
+def test_a_split_that_cuts_a_group_is_refused(deepseek):
+    result = sluice_serve(deepseek, "--dry-run", "--dry-run-gpu-gib", 80, "--tp", 32)
     assert result.returncode != 0
-    assert "quantization_config" in result.stderr
+    assert "has a group size of 128" in result.stderr
 
 
 def test_the_plan_is_what_a_start_then_does(serve, smollm2):

@@ -134,7 +134,7 @@ DAMAGE = {
         lambda folder: edit_tensors(folder, lambda tensors: tensors.update({NORM: tensors[NORM].to(torch.int8)})),
         f"{NORM} is stored as I8",
     ),
-    "quantized": (lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}), "gptq"),
+    "quantized": (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "hqq"),
     "architecture": (lambda folder: edit_config(folder, architectures=["MambaForCausalLM"]), "MambaForCausalLM"),
 }
 

@@ -224,7 +224,8 @@ static const Tensor *add_constant(Builder *b, const float *values, int32_t count
 {
     Manifest *manifest = &b->model->manifest;
     Tensor *tensor = program_tensor(b->model->program, DTYPE_F32, 1, count);
-    array_push(&manifest->weights, (Weight){tensor, arena_copy(&manifest->arena, values, tensor_bytes(tensor))});
+    array_push(&manifest->weights,
+               (Weight){tensor, .constant = arena_copy(&manifest->arena, values, tensor_bytes(tensor))});
     return tensor;
 }
 

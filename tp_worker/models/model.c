@@ -4,6 +4,7 @@
 #include "common/log.h"
 #include "dp_attention/overlap.h"
 #include "tp_worker/models/decoder.h"
+#include "tp_worker/models/quantizing.h"
 
 /* Widths can be padded, so only whole heads restrict a split. KV heads are divided, or else replicated. */
 static bool can_split(const ModelConfig *config, int32_t rank_count)
@@ -30,11 +31,12 @@ bool model_check_split(const ModelConfig *config, int32_t rank_count, int32_t sh
 
 void model_record(Model *model, const ModelConfig *config, const ModelPlacement *placement)
 {
-    *model = (Model){.program = program_create(placement->limits.rows)};
+    *model = (Model){.program = program_create(placement->limits.rows), .manifest.quantization = config->quantization};
     Builder builder = {.model = model, .placement = *placement, .dtype = config->dtype};
     builder_start(&builder);
     CHECK(can_split(config, builder.rank_count));
     decoder_record(&builder, config);
+    model_quantize(model);
     if (placement->splits_steps) {
         model->second_half_row = program_split(model->program);
         model->split_ops = overlap_weave(program_half(model->program, 0), program_half(model->program, 1));

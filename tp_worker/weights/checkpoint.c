@@ -4,9 +4,12 @@
 #include <errno.h>
 #include <fnmatch.h>
 #include <inttypes.h>
+#include <math.h>
 
 #include "common/file.h"
 #include "common/json.h"
+#include "common/log.h"
+#include "tp_worker/weights/formats.h"
 
 typedef struct {
     const StoredTensor *tensor;
@@ -17,6 +20,7 @@ struct Checkpoint {
     ARRAY(SafetensorsFile *) files;
     ARRAY(Entry) entries; /* sorted by name */
     const StoredTensor **sources;
+    PackedMatrix *packed_sources;
 };
 
 /* A tensor that `weight_map` places in another file is a stale copy. */
@@ -112,8 +116,9 @@ static bool sort_entries(Checkpoint *checkpoint, Error *error)
     return true;
 }
 
-static const StoredTensor *claim(Checkpoint *checkpoint, const char *name)
+static const StoredTensor *claim(void *context, const char *name)
 {
+    Checkpoint *checkpoint = context;
     Entry *entry =
         bsearch(name, checkpoint->entries.items, checkpoint->entries.count, sizeof(Entry), compare_name_with_entry);
     if (!entry)
@@ -135,7 +140,8 @@ static bool check_source(const WeightSlice *slice, const StoredTensor *source, E
     if (!source->has_dtype)
         return error_set(
             error, ERROR_UNSUPPORTED,
-            "%s: The tensor %s is stored as %s. Quantized weights are not supported; BF16, F16 and F32 are.",
+            "%s: The tensor %s is stored as %s. It should be BF16, F16 or F32, or else a matrix that config.json's "
+            "quantization_config describes.",
             source->file->path, source->name, source->format);
     int64_t plain[] = {slice->stored_rows, slice->stored_columns};
     int64_t stacked[] = {slice->stacked_experts, slice->is_vector ? slice->stored_rows : slice->stored_columns,
@@ -155,14 +161,38 @@ static bool check_source(const WeightSlice *slice, const StoredTensor *source, E
     return false;
 }
 
+static bool check_scale(const StoredTensor *source, Error *error)
+{
+    float stored, scale = 0;
+    if (source->has_dtype && source->bytes == dtype_bytes(source->dtype)) {
+        if (!safetensors_read(source, 0, source->bytes, &stored, error))
+            return false;
+        dtype_convert(&scale, DTYPE_F32, &stored, source->dtype, 1);
+    }
+    return (scale > 0 && isnormal(scale)) ||
+           error_set(error, ERROR_UNSUPPORTED, "%s: The tensor %s is not one positive number.", source->file->path,
+                     source->name);
+}
+
 static bool match_slices(Checkpoint *checkpoint, const char *folder, const Manifest *manifest, Error *error)
 {
     checkpoint->sources = NEW_ARRAY(const StoredTensor *, manifest->slices.count);
+    checkpoint->packed_sources = NEW_ARRAY(PackedMatrix, manifest->slices.count);
     for (size_t i = 0; i < manifest->slices.count; i++) {
         const WeightSlice *slice = &manifest->slices.items[i];
+        if (!packed_find(&checkpoint->packed_sources[i], slice, &manifest->quantization,
+                         (TensorFinder){claim, checkpoint}, error))
+            return false;
+        if (checkpoint->packed_sources[i].packing)
+            continue;
         const StoredTensor *own = claim(checkpoint, slice->name);
         const StoredTensor *tied = slice->tied_name ? claim(checkpoint, slice->tied_name) : NULL;
         checkpoint->sources[i] = own ? own : tied;
+        if (slice->is_optional_scale) {
+            if (checkpoint->sources[i] && !check_scale(checkpoint->sources[i], error))
+                return false;
+            continue;
+        }
         if (!checkpoint->sources[i])
             return error_set(error, ERROR_BAD_REQUEST,
                              "The weights in %s lack the tensor %s, which config.json calls for.", folder, slice->name);
@@ -172,12 +202,21 @@ static bool match_slices(Checkpoint *checkpoint, const char *folder, const Manif
     return true;
 }
 
-/* Older checkpoints store RoPE's tables, which follow from config.json. */
-static bool is_derived(const char *name)
+/* Older checkpoints store RoPE's tables, which follow from config.json. The scales serve only 8-bit attention. */
+static bool is_dispensable(const char *name)
 {
-    Text text = text_of(name);
-    return text_ends_with(text, TEXT(".rotary_emb.inv_freq")) || text_ends_with(text, TEXT(".rotary_emb.cos_cached")) ||
-           text_ends_with(text, TEXT(".rotary_emb.sin_cached"));
+    static const char *const ENDINGS[] = {".rotary_emb.inv_freq",
+                                          ".rotary_emb.cos_cached",
+                                          ".rotary_emb.sin_cached",
+                                          ".k_scale",
+                                          ".v_scale",
+                                          ".kv_scale",
+                                          ".q_scale",
+                                          ".prob_scale"};
+    for (size_t i = 0; i < COUNT_OF(ENDINGS); i++)
+        if (text_ends_with(text_of(name), text_of(ENDINGS[i])))
+            return true;
+    return false;
 }
 
 static bool is_unused(const Manifest *manifest, const char *name)
@@ -192,7 +231,7 @@ static bool refuse_leftovers(const Checkpoint *checkpoint, const Manifest *manif
 {
     for (size_t i = 0; i < checkpoint->entries.count; i++) {
         const Entry *entry = &checkpoint->entries.items[i];
-        if (!entry->is_wanted && !is_derived(entry->tensor->name) && !is_unused(manifest, entry->tensor->name))
+        if (!entry->is_wanted && !is_dispensable(entry->tensor->name) && !is_unused(manifest, entry->tensor->name))
             return error_set(error, ERROR_BAD_REQUEST,
                              "%s: The tensor %s has no place in the model that config.json describes.",
                              entry->tensor->file->path, entry->tensor->name);
@@ -200,7 +239,7 @@ static bool refuse_leftovers(const Checkpoint *checkpoint, const Manifest *manif
     return true;
 }
 
-Checkpoint *checkpoint_open(const char *folder, const Manifest *manifest, Error *error)
+static Checkpoint *open_and_match(const char *folder, const Manifest *manifest, Error *error)
 {
     Checkpoint *checkpoint = NEW(Checkpoint);
     if (add_files(checkpoint, folder, error) && sort_entries(checkpoint, error) &&
@@ -208,6 +247,26 @@ Checkpoint *checkpoint_open(const char *folder, const Manifest *manifest, Error 
         return checkpoint;
     checkpoint_close(checkpoint);
     return NULL;
+}
+
+Checkpoint *checkpoint_open(const char *folder, const Manifest *manifest, Error *error)
+{
+    Checkpoint *checkpoint = open_and_match(folder, manifest, error);
+    if (!checkpoint || formats_check_sources(manifest, checkpoint->packed_sources, error))
+        return checkpoint;
+    checkpoint_close(checkpoint);
+    return NULL;
+}
+
+Checkpoint *checkpoint_open_and_adopt(const char *folder, Manifest *manifest, bool is_announced, Error *error)
+{
+    Checkpoint *checkpoint = open_and_match(folder, manifest, error);
+    int32_t dequantized = checkpoint ? formats_adopt(manifest, checkpoint->packed_sources) : 0;
+    if (dequantized > 0 && is_announced)
+        log_warning("%d quantized weights are held dequantized, because --tp splits their desc_act groups or they are "
+                    "stacked with layers that are quantized differently.",
+                    dequantized);
+    return checkpoint;
 }
 
 void checkpoint_close(Checkpoint *checkpoint)
@@ -219,10 +278,16 @@ void checkpoint_close(Checkpoint *checkpoint)
     free(checkpoint->files.items);
     free(checkpoint->entries.items);
     free(checkpoint->sources);
+    free(checkpoint->packed_sources);
     free(checkpoint);
 }
 
 const StoredTensor *checkpoint_source(const Checkpoint *checkpoint, size_t slice)
 {
     return checkpoint->sources[slice];
+}
+
+const PackedMatrix *checkpoint_packed_source(const Checkpoint *checkpoint, size_t slice)
+{
+    return checkpoint->packed_sources[slice].packing ? &checkpoint->packed_sources[slice] : NULL;
 }

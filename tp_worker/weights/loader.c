@@ -4,6 +4,8 @@
 #include <stdatomic.h>
 
 #include "common/arithmetic.h"
+#include "tp_worker/weights/formats.h"
+#include "tp_worker/weights/recode.h"
 #include "tp_worker/weights/slice_reader.h"
 
 enum {
@@ -25,6 +27,7 @@ typedef struct {
     pthread_t thread;
     char *staging;
     char *unconverted; /* made on first need */
+    bool has_noise;    /* in `staging` */
     Error error;
 } Reader;
 
@@ -45,11 +48,21 @@ static size_t target_row_bytes(const WeightSlice *slice)
     return (size_t)slice->target_columns * dtype_bytes(slice->target->dtype);
 }
 
+static bool needs_recoding(const Loader *loader, size_t slice)
+{
+    return loader->manifest->slices.items[slice].target->format.code ||
+           (loader->checkpoint && checkpoint_packed_source(loader->checkpoint, slice));
+}
+
 static void cut_pieces(Loader *loader)
 {
     for (size_t i = 0; i < loader->manifest->slices.count; i++) {
         const WeightSlice *slice = &loader->manifest->slices.items[i];
-        int32_t piece_rows = (int32_t)(PIECE_BYTES / target_row_bytes(slice));
+        if (slice->is_optional_scale && !(loader->checkpoint && checkpoint_source(loader->checkpoint, i)))
+            continue;
+        /* A scale may depend on all the rows. */
+        int32_t piece_rows =
+            needs_recoding(loader, i) ? slice->stored_rows : (int32_t)(PIECE_BYTES / target_row_bytes(slice));
         CHECK(piece_rows > 0);
         for (int32_t first = 0; slice->columns.count > 0 && first < slice->rows.count; first += piece_rows)
             array_push(&loader->pieces, (Piece){i, {first, MIN(piece_rows, slice->rows.count - first)}});
@@ -80,16 +93,29 @@ static void add_one(char *values, DType dtype, int32_t count)
     }
 }
 
-/* Small enough that activations stay finite in any dtype. */
 static void stage_noise(Reader *reader, DType dtype)
 {
     float values[1024];
     size_t batch_bytes = COUNT_OF(values) * dtype_bytes(dtype);
     for (size_t offset = 0; offset < STAGING_BYTES; offset += batch_bytes) {
         for (size_t i = 0; i < COUNT_OF(values); i++)
-            values[i] = (float)(int32_t)sampling_mix(offset + i) * 0x1p-36f;
+            values[i] = random_weight(offset + i);
         dtype_convert(reader->staging + offset, dtype, values, DTYPE_F32, COUNT_OF(values));
     }
+    reader->has_noise = true;
+}
+
+static bool recode_piece(Reader *reader, size_t slice)
+{
+    const Loader *loader = reader->loader;
+    Recoding recoding = {loader->backend, reader->staging, PIECE_BYTES, &loader->manifest->quantization,
+                         .slice = &loader->manifest->slices.items[slice]};
+    if (loader->checkpoint) {
+        recoding.plain = checkpoint_source(loader->checkpoint, slice);
+        recoding.packed = checkpoint_packed_source(loader->checkpoint, slice);
+    }
+    reader->has_noise = false;
+    return recode_slice(&recoding, &reader->error);
 }
 
 static bool load_piece(Reader *reader, size_t index)
@@ -97,6 +123,10 @@ static bool load_piece(Reader *reader, size_t index)
     Loader *loader = reader->loader;
     const Piece *piece = &loader->pieces.items[index];
     const WeightSlice *slice = &loader->manifest->slices.items[piece->slice];
+    if (needs_recoding(loader, piece->slice))
+        return recode_piece(reader, piece->slice);
+    if (!loader->checkpoint && !reader->has_noise)
+        stage_noise(reader, loader->manifest->slices.items[0].target->dtype);
     if (loader->checkpoint && !stage_piece(reader, slice, piece))
         return false;
     if (loader->checkpoint && slice->adds_one)
@@ -111,8 +141,6 @@ static void *read_pieces(void *argument)
 {
     Reader *reader = argument;
     Loader *loader = reader->loader;
-    if (!loader->checkpoint)
-        stage_noise(reader, loader->manifest->slices.items[0].target->dtype);
     while (!loader->is_stopped) {
         size_t index = loader->next_piece++;
         if (index >= loader->pieces.count)
@@ -153,6 +181,8 @@ static bool start_readers(Loader *loader, int32_t count, Error *error)
 Loader *loader_start(Backend *backend, const Manifest *manifest, const Checkpoint *checkpoint, int32_t core_count,
                      Error *error)
 {
+    if (!formats_check_split(manifest, error))
+        return NULL;
     Loader *loader = NEW(Loader);
     loader->backend = backend;
     loader->manifest = manifest;

@@ -35,7 +35,8 @@ void manifest_bind(const Manifest *manifest, void *block)
 
 uint64_t manifest_digest(const Manifest *manifest)
 {
-    uint64_t digest = 0;
+    uint64_t digest =
+        digest_add(digest_add(0, manifest->quantization.format.code), manifest->quantization.format.group_columns);
     for (size_t i = 0; i < manifest->slices.count; i++) {
         const WeightSlice *slice = &manifest->slices.items[i];
         for (const char *letter = slice->name; *letter; letter++)

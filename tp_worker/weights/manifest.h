@@ -3,6 +3,7 @@
 
 #include "common/arena.h"
 #include "common/memory.h"
+#include "common/quantization_config.h"
 #include "kernels/tensor.h"
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
     const char *name;
     const char *tied_name; /* stands in when `name` is absent, and is otherwise skipped; or NULL */
     bool is_vector;
+    bool is_optional_scale; /* one positive number; without it, the target keeps its constant */
     int32_t stored_rows;
     int32_t stored_columns;
     Span rows;
@@ -35,6 +37,8 @@ typedef struct {
 typedef struct {
     Tensor *tensor;
     const float *constant; /* a vector that follows from the configuration; NULL when slices fill it */
+    int32_t matrix_rows;   /* of each matrix that it stacks, if it may be quantized; otherwise 0 */
+    bool is_head;
 } Weight;
 
 /* Empty when zeroed. */
@@ -43,6 +47,7 @@ typedef struct {
     ARRAY(Weight) weights;
     ARRAY(WeightSlice) slices;
     ARRAY(const char *) unused_prefixes; /* of the names of stored tensors that are expected, and not wanted */
+    QuantizationConfig quantization;
 } Manifest;
 
 void manifest_release(Manifest *manifest);

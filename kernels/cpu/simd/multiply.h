@@ -154,11 +154,9 @@ INLINE void locate_weights(WeightTile *tile, const Panel *panel, int32_t first_o
     }
 }
 
-INLINE void multiply_segment(float (*out)[PANEL_OUTPUTS], const Panel *panel, int32_t first_output, int32_t first_input,
-                             DType dtype)
+INLINE void multiply_rows(float (*out)[PANEL_OUTPUTS], const Panel *panel, const WeightTile *tile, int32_t first_output,
+                          int32_t first_input, DType dtype)
 {
-    WeightTile tile;
-    locate_weights(&tile, panel, first_output, first_input, dtype);
     size_t tile_floats = packed_tile_floats(panel->inputs);
     const float *packed = (const float *)panel->packed + (size_t)first_input * LINEAR_TILE_ROWS;
     for (int32_t row = 0; row < panel->rows; row += LINEAR_TILE_ROWS, packed += tile_floats) {
@@ -166,8 +164,16 @@ INLINE void multiply_segment(float (*out)[PANEL_OUTPUTS], const Panel *panel, in
         UNROLL
         for (int rows = 1; rows <= LINEAR_TILE_ROWS; rows++)
             if (rows == tile_rows)
-                multiply_tile(&out[row][first_output], packed, &tile, rows, dtype);
+                multiply_tile(&out[row][first_output], packed, tile, rows, dtype);
     }
+}
+
+INLINE void multiply_segment(float (*out)[PANEL_OUTPUTS], const Panel *panel, int32_t first_output, int32_t first_input,
+                             DType dtype)
+{
+    WeightTile tile;
+    locate_weights(&tile, panel, first_output, first_input, dtype);
+    multiply_rows(out, panel, &tile, first_output, first_input, dtype);
 }
 
 INLINE void multiply_as(float (*out)[PANEL_OUTPUTS], const Panel *panel, DType dtype)

@@ -6,6 +6,7 @@
 #include "kernels/cpu/simd/logits.h"
 #include "kernels/cpu/simd/matrix.h"
 #include "kernels/cpu/simd/multiply.h"
+#include "kernels/cpu/simd/multiply_coded.h"
 #include "kernels/cpu/simd/pointwise.h"
 #include "kernels/cpu/simd/rows.h"
 
@@ -19,6 +20,9 @@ const Routines LEVEL_ROUTINES = {
     .rotate = rotate,
     .pack = pack,
     .multiply = multiply,
+    .multiply_coded = multiply_coded,
+    .pack_in_order = pack_in_order,
+    .widen_row = widen_row,
     .combine_rows = combine_rows,
     .dot_rows = dot_rows,
     .attend = attend,

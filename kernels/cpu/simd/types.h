@@ -19,6 +19,7 @@
 typedef float Vector __attribute__((vector_size(LANES * 4)));
 typedef int32_t Integers __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Words __attribute__((vector_size(LANES * 4)));
+typedef int16_t Shorts __attribute__((vector_size(LANES * 2)));
 typedef float Quad __attribute__((vector_size(16)));
 typedef int32_t QuadMask __attribute__((vector_size(16)));
 
@@ -26,6 +27,8 @@ INLINE Vector multiply_add(Vector a, Vector b, Vector c);
 INLINE Vector larger(Vector a, Vector b); /* b if either is NaN */
 INLINE bool any_above(Vector a, Vector b);
 INLINE Words load_shorts(const void *from);
+INLINE Shorts load_bytes_as_shorts(const void *from); /* signed */
+INLINE Integers load_bytes(const void *from);         /* signed */
 INLINE Vector load_f16(const void *from);
 INLINE void transpose(Vector rows[LANES]);
 INLINE Quad sum_four(Vector a, Vector b, Vector c, Vector d); /* each in the same order */

@@ -44,6 +44,17 @@ INLINE const void *element(const void *array, size_t index, DType dtype)
     return (const char *)array + index * dtype_bytes(dtype);
 }
 
+enum {
+    E4M3_FROM_HALF = 256,
+};
+
+/* With a zero put above its exponent, an E4M3 is a float16 that is E4M3_FROM_HALF times too small. NaN becomes 480. */
+INLINE Vector load_e4m3_as_half(const void *from)
+{
+    Shorts halves = load_bytes_as_shorts(from) * 128 & ~0x4000;
+    return load_f16(&halves);
+}
+
 INLINE Vector load_as(const void *from, DType dtype)
 {
     return dtype == DTYPE_BF16 ? (Vector)(load_shorts(from) << 16) : dtype == DTYPE_F16 ? load_f16(from) : load(from);

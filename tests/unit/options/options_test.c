@@ -115,7 +115,7 @@ static void mistakes_name_their_cause(void **state)
         {"--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype does not support"},
         {"--enable-metrics=2", "switch"},
         {"--json-model-override-args [1]", "JSON object"},
-        {"--quantization fp8", "quantization"},
+        {"--quantization bitsandbytes", "--quantization does not support"},
         {"--speculative-algo EAGLE", "speculative decoding"},
         {"--lora-paths a b", "LoRA"},
         {"--pipeline-parallel 2", "set it to 1"},

@@ -143,7 +143,7 @@ static void flags_win_over_the_file(void **state)
 static void what_cannot_be_served_is_named(void **state)
 {
     static const char *const CASES[][2] = {
-        {"'quantization_config': {'quant_method': 'awq'}", "awq"},
+        {"'quantization_config': {'quant_method': 'hqq'}", "hqq"},
         {"'hidden_act': 'gelu'", "gelu"},
         {"'num_key_value_heads': 5", "num_key_value_heads (5)"},
         {"'head_dim': 20", "head_dim"},

@@ -1,0 +1,61 @@
+/* The values of 4-bit codes, each in the low bits of a lane whose other bits may hold anything. */
+#pragma once
+
+#include "kernels/cpu/simd/vector.h"
+
+#if LANES == 16
+
+/* One vector holds all that a code can be worth, and the level has look_up. */
+typedef Vector NibbleValues;
+
+INLINE NibbleValues int4_values(Vector scale, Vector zero)
+{
+    return (__builtin_convertvector(lane_numbers(), Vector) - zero) * scale;
+}
+
+INLINE NibbleValues e2m1_values(Vector scale)
+{
+    return (Vector){0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6} * scale;
+}
+
+INLINE Vector look_up_int4(Integers codes, const NibbleValues *values)
+{
+    return look_up(*values, codes);
+}
+
+INLINE Vector look_up_e2m1(Integers codes, const NibbleValues *values)
+{
+    return look_up(*values, codes);
+}
+
+#else
+
+typedef struct {
+    Vector scale;
+    Vector zero;
+} NibbleValues;
+
+INLINE NibbleValues int4_values(Vector scale, Vector zero)
+{
+    return (NibbleValues){scale, zero};
+}
+
+INLINE NibbleValues e2m1_values(Vector scale)
+{
+    return (NibbleValues){.scale = scale};
+}
+
+INLINE Vector look_up_int4(Integers codes, const NibbleValues *values)
+{
+    return (__builtin_convertvector(codes & 15, Vector) - values->zero) * values->scale;
+}
+
+/* With an exponent of 1/2 added, the bits read as 1/2 and 3/4 where 0 and 1/2 are meant, and rightly from 1 on. */
+INLINE Vector look_up_e2m1(Integers codes, const NibbleValues *values)
+{
+    Vector read = (Vector)(((codes & 7) << 22) + (Integers)splat(0.5F));
+    Vector magnitude = -larger(-read, 1 - 2 * read);
+    return (Vector)(((Words)magnitude & 0x7fffffff) | ((Words)codes & 8) << 28) * values->scale;
+}
+
+#endif
