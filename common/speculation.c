@@ -83,7 +83,7 @@ bool speculation_check(const Options *options, Error *error)
 bool speculation_has_dummy_draft(const Options *options)
 {
     const char *format = options->speculative_draft_load_format;
-    return strcmp(format ? format : options->load_format, "dummy") == 0;
+    return options->dry_run || strcmp(format ? format : options->load_format, "dummy") == 0;
 }
 
 int32_t speculation_candidates(const Speculation *speculation, int32_t depth)

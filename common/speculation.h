@@ -32,6 +32,7 @@ Speculation speculation_of(const Options *options);
 /* Refuses flags that do not fit together. */
 bool speculation_check(const Options *options, Error *error);
 
+/* Whether the draft's weights are left unread. */
 bool speculation_has_dummy_draft(const Options *options);
 
 static inline bool speculation_has_model(const Speculation *speculation)

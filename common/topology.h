@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     const char *model_folder; /* on this host, with any download finished */
     const char *tokenizer_folder;
+    const char *draft_folder; /* or NULL */
 
     int32_t instance; /* schedulers and workers */
     int32_t instance_count;

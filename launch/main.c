@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/options.h"
 #include "launch/child.h"
+#include "launch/draft_folder.h"
 #include "launch/hub/hub.h"
 #include "launch/role.h"
 #include "launch/serve.h"
@@ -54,13 +55,16 @@ static int dry_run(const Options *options)
     TextBuffer plan = {0};
     char *folder = hub_resolve(
         &(HubRequest){options->model_path, options->revision, options->download_dir, .needs_weights = false}, &error);
+    char *draft_folder = NULL;
     int status = EXIT_FAILURE;
-    if (folder && dry_run_write(options, folder, &plan, &error))
+    if (folder && draft_folder_resolve(options, &draft_folder, &error) &&
+        dry_run_write(options, folder, draft_folder, &plan, &error))
         status = print(plan.bytes);
     else
         log_error("%s", error.message);
     text_buffer_release(&plan);
     free(folder);
+    free(draft_folder);
     return status;
 }
 

@@ -80,6 +80,7 @@ static Topology topology_of(const Pb__Assignment *assignment, const Options *opt
 {
     return (Topology){
         .model_folder = assignment->model_folder,
+        .draft_folder = assignment->draft_folder,
         .tokenizer_folder = assignment->tokenizer_folder,
         .instance = assignment->instance,
         .instance_count = options_instance_count(options),

@@ -6,6 +6,7 @@
 #include "common/arithmetic.h"
 #include "common/clock.h"
 #include "common/memory.h"
+#include "launch/draft_folder.h"
 #include "launch/facts.h"
 #include "launch/handshake.h"
 #include "launch/hub/hub.h"
@@ -69,7 +70,8 @@ static bool resolve_model(Launch *launch, Error *error)
     Pb__Assignment *common = &launch->plan.common;
     HubRequest model = {options->model_path, options->revision, options->download_dir,
                         .needs_weights = strcmp(options->load_format, "dummy") != 0};
-    if (!(common->model_folder = hub_resolve(&model, error)))
+    if (!(common->model_folder = hub_resolve(&model, error)) ||
+        !draft_folder_resolve(options, &common->draft_folder, error))
         return false;
 
     bool has_own_tokenizer = launch->node.rank == 0 && !options->skip_tokenizer_init && options->tokenizer_path &&
@@ -224,6 +226,7 @@ int serve(const Options *options, int count, char **arguments)
     probe_server_stop(launch.supervised.probes);
     free(launch.plan.common.model_folder);
     free(launch.plan.common.tokenizer_folder);
+    free(launch.plan.common.draft_folder);
     arena_release(&launch.arena);
     return status;
 }

@@ -115,11 +115,14 @@ static void write_verdict(const DryRun *run)
                        run->limits.slots * shard_count, shard_count, shard_count > 1 ? "s" : "");
 }
 
-bool dry_run_write(const Options *options, const char *model_folder, TextBuffer *out, Error *error)
+bool dry_run_write(const Options *options, const char *model_folder, const char *draft_folder, TextBuffer *out,
+                   Error *error)
 {
     int32_t host_workers = DIVIDE_UP(options->tp_size * options_instance_count(options), options->nnodes);
     DryRun run = {.options = options,
-                  .topology = {.rank_count = options->tp_size,
+                  .topology = {.model_folder = model_folder,
+                               .draft_folder = draft_folder,
+                               .rank_count = options->tp_size,
                                .device_index = options->base_gpu_id,
                                .device_shares = options->gpu_id_step == 0 ? host_workers : 1,
                                .host_shares = host_workers,

@@ -6,4 +6,5 @@
 #include "common/text.h"
 
 /* A model that does not fit is a result, not a failure. */
-bool dry_run_write(const Options *options, const char *model_folder, TextBuffer *out, Error *error);
+bool dry_run_write(const Options *options, const char *model_folder, const char *draft_folder, TextBuffer *out,
+                   Error *error);

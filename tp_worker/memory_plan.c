@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "common/arithmetic.h"
+#include "common/speculation.h"
 #include "common/weight_codes.h"
 #include "dp_attention/layout.h"
 
@@ -14,7 +15,7 @@ enum {
     SLOTS_MAX = 1 << 16,
     ROWS_MAX = 1 << 20,
     LOGIT_ROWS_MIN = 64,
-    LOGIT_ROWS_MAX = 1024,
+    LOGIT_ROWS_MAX = GUESS_STEP_ROWS_MAX,
     POOL_TOKENS_MAX = 1 << 24, /* the scheduler's bookkeeping grows with the pool */
 };
 
@@ -84,7 +85,9 @@ bool memory_plan_limits(const MemoryPolicy *policy, size_t total_bytes, BatchLim
     limits->slots =
         options->max_running_requests > 0 ? layout_share_of(options, options->max_running_requests) : tier->slots;
     limits->rows = MAX(layout_share_of(options, choose_rows(options, tier)), limits->slots);
-    limits->logit_rows = MIN(MAX(limits->slots, LOGIT_ROWS_MIN), MIN(limits->rows, LOGIT_ROWS_MAX));
+    Speculation speculation = speculation_of(options);
+    int64_t decode_rows = (int64_t)limits->slots * speculation_room(&speculation, speculation.depth);
+    limits->logit_rows = (int32_t)MIN(MAX(decode_rows, LOGIT_ROWS_MIN), MIN(limits->rows, LOGIT_ROWS_MAX));
 
     int32_t most_slots = MIN(SLOTS_MAX, INT32_MAX / limits->pages_per_slot);
     if (limits->slots > most_slots)

@@ -65,6 +65,11 @@ Backend *rank_open_backend(ModelConfig *config, const Options *options, const To
     return backend_open(options->device, &wanted, error);
 }
 
+static size_t weight_bytes(const Rank *rank)
+{
+    return manifest_bytes(&rank->model.manifest) + manifest_bytes(&rank->speculator.drafter.draft.model.manifest);
+}
+
 bool rank_record(Rank *rank, Error *error)
 {
     const MemoryPolicy *policy = &rank->policy;
@@ -73,24 +78,33 @@ bool rank_record(Rank *rank, Error *error)
                                 .activation_dtype = policy->device->activation_dtype,
                                 .shard_count = options_shard_count(policy->options),
                                 .splits_steps = policy->options->enable_two_batch_overlap};
-    if (!memory_plan_limits(policy, rank->use.total_bytes, &placement.limits, error))
+    Speculator *speculator = &rank->speculator;
+    DraftSource draft = {policy->options, &rank->config, policy->topology->model_folder,
+                         policy->topology->draft_folder};
+    if (!memory_plan_limits(policy, rank->use.total_bytes, &placement.limits, error) ||
+        !speculator_start(speculator, &draft, &placement, error))
         return false;
     model_record(&rank->model, &rank->config, &placement);
-    rank->buffers = step_buffers_plan(&placement.limits, rank->config.vocabulary_size, rank->model.second_half_row);
+    speculator_record(speculator, &rank->model, &placement);
+    rank->buffers = step_buffers_plan(&placement.limits, rank->config.vocabulary_size, rank->model.second_half_row,
+                                      speculator->table.branches > 1);
     rank->activation_bytes = program_plan(rank->model.program);
-    rank->use.weight_bytes = manifest_bytes(&rank->model.manifest);
-    rank->use.working_bytes = rank->activation_bytes + rank->buffers.device_bytes;
+    rank->use.weight_bytes = weight_bytes(rank);
+    rank->use.working_bytes =
+        rank->activation_bytes + rank->buffers.device_bytes + speculator_working_bytes(speculator);
     rank->use.page_bytes = model_page_bytes(&rank->model) + placement.limits.page_tokens * sizeof(int32_t);
     return true;
 }
 
 static bool open_checkpoint(Rank *rank, Error *error)
 {
+    if (!drafter_open_checkpoint(&rank->speculator.drafter, error))
+        return false;
     if (is_choice(rank->policy.options->load_format, "dummy"))
         return true;
     rank->checkpoint = checkpoint_open_and_adopt(rank->policy.topology->model_folder, &rank->model.manifest,
                                                  rank->policy.topology->rank == 0, error);
-    rank->use.weight_bytes = manifest_bytes(&rank->model.manifest);
+    rank->use.weight_bytes = weight_bytes(rank);
     return rank->checkpoint != NULL;
 }
 
@@ -106,7 +120,7 @@ static bool start_loading(Rank *rank, Error *error)
 {
     Backend *backend = rank->backend;
     rank->load_start_ns = clock_now_ns();
-    void *block = backend->allocate(backend, rank->use.weight_bytes, error);
+    void *block = backend->allocate(backend, manifest_bytes(&rank->model.manifest), error);
     if (!block)
         return error_prefix(error, "The weights do not fit on %s (a larger --tp splits them)", backend->info.name);
     manifest_bind(&rank->model.manifest, block);
@@ -123,9 +137,21 @@ static bool take_working_memory(Rank *rank, Error *error)
     if (!block || !step_buffers_allocate(&rank->buffers, backend, hidden_states, error))
         return error_prefix(error, "No room to work in (lower --chunked-prefill-size or --max-running-requests)");
     program_bind(rank->model.program, block);
+    if (!speculator_allocate(&rank->speculator, backend, &rank->buffers, error))
+        return false;
     rank->use.working_bytes += backend->info.workspace_bytes;
     backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
     return true;
+}
+
+static bool prepare_backend(Rank *rank, Error *error)
+{
+    const Program *program = rank->model.program;
+    OpList after_forward = drafter_append_ops(&rank->speculator.drafter, program_head(program));
+    bool ok = rank->backend->prepare(rank->backend, program_forward(program), after_forward,
+                                     &rank->buffers.batch.limits, error);
+    free((Op *)after_forward.items);
+    return ok;
 }
 
 bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Options *options,
@@ -136,9 +162,7 @@ bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Op
     backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
     return rank_record(rank, error) && open_checkpoint(rank, error) &&
            model_tune_experts(&rank->model, &backend->info, topology->rank == 0, error) &&
-           backend->prepare(backend, program_forward(rank->model.program), program_head(rank->model.program), limits,
-                            error) &&
-           start_loading(rank, error) && take_working_memory(rank, error) &&
+           prepare_backend(rank, error) && start_loading(rank, error) && take_working_memory(rank, error) &&
            memory_plan_pages(&rank->policy, limits, &rank->use, &rank->page_count, error);
 }
 
@@ -178,13 +202,15 @@ bool rank_complete(Rank *rank, int32_t page_count, Error *error)
                          rank->page_count);
     rank->page_count = page_count;
     memory_plan_log(&rank->policy, &rank->buffers.batch.limits, &rank->use, page_count);
-    return make_pool(rank, error) && finish_loading(rank, error);
+    return make_pool(rank, error) && finish_loading(rank, error) &&
+           drafter_finish_loading(&rank->speculator.drafter, error);
 }
 
 void rank_close(Rank *rank)
 {
     loader_cancel(rank->loader);
     checkpoint_close(rank->checkpoint);
+    speculator_release(&rank->speculator);
     if (rank->backend)
         rank->backend->destroy(rank->backend);
     model_release(&rank->model);
@@ -231,5 +257,6 @@ uint64_t rank_model_digest(const Rank *rank)
 {
     const ModelConfig *config = &rank->config;
     uint64_t digest = digest_add(manifest_digest(&rank->model.manifest), config->query_heads);
+    digest = drafter_add_to_digest(&rank->speculator.drafter, digest);
     return digest_add_float(digest_add_float(digest, config->norm_epsilon), (float)config->rope.amplitude);
 }

@@ -6,6 +6,7 @@
 #include "proto/request.pb-c.h"
 #include "tp_worker/memory_plan.h"
 #include "tp_worker/models/model.h"
+#include "tp_worker/speculate/speculator.h"
 #include "tp_worker/step/buffers.h"
 #include "tp_worker/weights/loader.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     Backend *backend;
     Model model;
     StepBuffers buffers;
+    Speculator speculator;
     int32_t page_count; /* the most that fit, and after rank_complete what the pool has */
 
     MemoryPolicy policy;

@@ -52,7 +52,7 @@ static bool send_result(void *context, Pb__StepResult *result, Error *error)
 {
     Worker *worker = context;
     if (!layout_leads_shard(&worker->layout, worker->topology->rank))
-        result->n_tokens = result->n_sequences = 0;
+        result->n_tokens = result->n_sequences = result->n_accepted_guesses = 0;
     Pb__FromWorker message = PB__FROM_WORKER__INIT;
     message.step_result = result;
     return tell_scheduler(worker, &message, error);
@@ -83,6 +83,7 @@ static bool start(Worker *worker, const Pb__Start *order, Error *error)
         .backend = rank->backend,
         .model = &rank->model,
         .buffers = &rank->buffers,
+        .speculator = &rank->speculator,
         .trace = worker->trace,
         .sampling = {rank->config.vocabulary_size, options->enable_return_hidden_states, worker->grammars},
         .page_count = rank->page_count,

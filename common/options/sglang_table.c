@@ -102,17 +102,11 @@ static const Flag report_flags[] = {
 };
 
 static const Flag dependent_flags[] = {
-    VALUE("speculative-num-steps"),
-    VALUE("speculative-eagle-topk"),
-    VALUE("speculative-num-draft-tokens"),
     VALUE("speculative-accept-threshold-single"),
     VALUE("speculative-accept-threshold-acc"),
-    VALUE("speculative-token-map"),
     VALUE("speculative-attention-mode"),
-    VALUE("speculative-draft-load-format"),
     VALUE("speculative-draft-attention-backend"),
     VALUE("speculative-ngram-min-match-window-size"),
-    VALUE("speculative-ngram-max-match-window-size"),
     VALUE("speculative-ngram-min-bfs-breadth"),
     VALUE("speculative-ngram-max-bfs-breadth"),
     VALUE("speculative-ngram-match-type"),
@@ -144,12 +138,6 @@ static const Flag dependent_flags[] = {
 
 static const Flag quantization_flags[] = {
     VALUE("quantization-param-path"),
-    {0},
-};
-
-static const Flag speculation_flags[] = {
-    UNLESS("speculative-algorithm speculative-algo", "none"),
-    VALUE("speculative-draft-model-path speculative-draft-model"),
     {0},
 };
 
@@ -222,7 +210,6 @@ const FlagGroup sglang_flag_groups[] = {
     {"Logs and metrics", FLAG_IGNORED, report_flags},
     {"Tuning of features that are off", FLAG_IGNORED, dependent_flags},
     {"KV scales from a separate file", FLAG_REFUSED, quantization_flags},
-    {"speculative decoding", FLAG_REFUSED, speculation_flags},
     {"LoRA adapters", FLAG_REFUSED, lora_flags},
     {"prefill and decode disaggregation", FLAG_REFUSED, disaggregation_flags},
     {"a separate TP size for dense layers", FLAG_REFUSED, dense_split_flags},

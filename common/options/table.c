@@ -114,6 +114,32 @@ static const Flag scheduling_flags[] = {
     {0},
 };
 
+static const Flag speculation_flags[] = {
+    {STRING(speculative_algorithm, "speculative-algorithm speculative-algo"), .initial = "none",
+     .choices = "none NGRAM STANDALONE EAGLE EAGLE3 NEXTN", .shared = true,
+     .help = "How to guess the next tokens, so that a step can yield several."},
+    {STRING(speculative_draft_model_path, "speculative-draft-model-path speculative-draft-model"),
+     .help = "The draft's folder or repository. Without it, EAGLE and NEXTN take the model's own MTP layer."},
+    {STRING(speculative_draft_model_revision, "speculative-draft-model-revision"), .shared = true,
+     .help = "That repository's branch, tag or commit."},
+    {STRING(speculative_draft_load_format, "speculative-draft-load-format"), .choices = "auto safetensors dummy",
+     .hints = "pt npcache sharded_state gguf bitsandbytes layered remote", .shared = true,
+     .help = "Replaces --load-format for the draft."},
+    {INTEGER(speculative_num_steps, "speculative-num-steps", 0, INT32_MAX), .shared = true,
+     .help = "The greatest depth of the guesses: 3, unless --speculative-num-draft-tokens sets a chain's."},
+    {INTEGER(speculative_eagle_topk, "speculative-eagle-topk", 0, INT32_MAX), .shared = true,
+     .help = "Branches at each depth. Above 1, the guesses form a tree."},
+    {INTEGER(speculative_num_draft_tokens, "speculative-num-draft-tokens", 0, INT32_MAX), .shared = true,
+     .help = "The most tokens verified at once, with the last one drawn: 8 for a tree, and 12 for NGRAM."},
+    {SWITCH(speculative_fixed_depth, "speculative-fixed-depth"),
+     .help = "Always guess at the greatest depth, even where that is measured not to pay."},
+    {STRING(speculative_token_map, "speculative-token-map"),
+     .help = "A file of token ids from torch.save. An EAGLE or NEXTN draft guesses only those."},
+    {COUNT(speculative_ngram_max_match_window_size, "speculative-ngram-max-match-window-size"), .initial = "12",
+     .shared = true, .help = "The most of the latest tokens that NGRAM compares with earlier ones."},
+    {0},
+};
+
 static const char ATTENTION_BACKENDS[] = "hopper ampere reference cpu";
 static const char SGLANG_ATTENTION_BACKENDS[] =
     "fa3 fa4 flashinfer triton torch_native flex_attention flashmla cutlass_mla cutedsl_mla tokenspeed_mla "
@@ -199,6 +225,7 @@ const FlagGroup stored_flag_groups[] = {
     {"HTTP", FLAG_STORED, http_flags},
     {"Chat and structured output", FLAG_STORED, chat_flags},
     {"Memory and scheduling", FLAG_STORED, scheduling_flags},
+    {"Speculative decoding", FLAG_STORED, speculation_flags},
     {"Device", FLAG_STORED, device_flags},
     {"Parallelism", FLAG_STORED, parallelism_flags},
     {"Logs and metrics", FLAG_STORED, log_flags},

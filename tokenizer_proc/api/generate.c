@@ -248,6 +248,14 @@ static void write_finish_reason(JsonWriter *writer, const Choice *choice)
     json_end_object(writer);
 }
 
+static void write_speculation(JsonWriter *writer, const Choice *choice)
+{
+    json_write_integer(writer, "spec_verify_ct", choice->rounds);
+    json_write_real(writer, "spec_accept_length", (double)choice->tokens.count / choice->rounds);
+    json_write_real(writer, "spec_accept_rate",
+                    choice->guessed_tokens ? (double)choice->accepted_guesses / choice->guessed_tokens : 0);
+}
+
 static void write_meta_info(JsonWriter *writer, const Call *call, const Choice *choice, const Report *report)
 {
     const Pb__Scoring *scoring = &choice->prompt->scoring;
@@ -259,6 +267,8 @@ static void write_meta_info(JsonWriter *writer, const Call *call, const Choice *
     json_write_integer(writer, "cached_tokens", choice->cached_tokens);
     json_write_integer(writer, "reasoning_tokens", 0); /* this route parses no reasoning */
     json_write_integer(writer, "num_retractions", choice->preemptions);
+    if (choice->rounds > 0)
+        write_speculation(writer, choice);
     json_write_string(writer, "weight_version", call->model->options->weight_version);
     if (call->model->replica_count > 1)
         json_write_integer(writer, "dp_rank", choice->replica);

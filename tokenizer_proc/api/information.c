@@ -117,6 +117,8 @@ static void write_internal_state(JsonWriter *writer, const Call *call, const Rep
     write_settings(writer, call, replica);
     json_write_string(writer, "device_name", capacity->device_name);
     json_write_real(writer, "last_gen_throughput", replica->tokens_per_second);
+    if (replica->load.rounds > 0)
+        json_write_real(writer, "avg_spec_accept_length", replica_accept_length(replica));
     json_write_integer(writer, "effective_max_running_requests_per_dp", capacity->slot_count);
     json_begin_object(writer, "memory_usage");
     json_write_real(writer, "weight", (double)capacity->weight_bytes / BYTES_PER_GIB);

@@ -124,7 +124,7 @@ typedef struct {
 } Reading;
 
 typedef struct {
-    Reading items[11];
+    Reading items[13];
 } Readings;
 
 static Readings read_replica(const ReplicaStatus *replica)
@@ -141,6 +141,8 @@ static Readings read_replica(const ReplicaStatus *replica)
         {"page_size", "gauge", "Tokens in a page of KV.", replica->capacity.page_tokens},
         {"context_len", "gauge", "The context length, in tokens.", replica->capacity.context_tokens},
         {"num_retracted_requests_total", "counter", "Preemptions for want of KV.", (double)load->preemptions},
+        {"spec_accept_length", "gauge", "Tokens that a round of speculation yields.", replica_accept_length(replica)},
+        {"spec_accept_rate", "gauge", "The part of all guesses that were right.", replica_accept_rate(replica)},
         {"num_restarts_total", "counter", "Restarts of the replica's instance.", replica->restarts},
     }};
 }

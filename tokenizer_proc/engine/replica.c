@@ -16,6 +16,18 @@ double replica_cache_hit_rate(const ReplicaStatus *replica)
     return all ? (double)cached / (double)all : 0;
 }
 
+double replica_accept_length(const ReplicaStatus *replica)
+{
+    const Pb__Load *load = &replica->load;
+    return load->rounds ? 1 + (double)load->accepted_guesses / (double)load->rounds : 0;
+}
+
+double replica_accept_rate(const ReplicaStatus *replica)
+{
+    const Pb__Load *load = &replica->load;
+    return load->guessed_tokens ? (double)load->accepted_guesses / (double)load->guessed_tokens : 0;
+}
+
 double replica_throughput(const ReplicaStatus *replica)
 {
     return replica->load.running_requests ? replica->tokens_per_second : 0;

@@ -21,6 +21,9 @@ typedef struct {
 double replica_token_usage(const ReplicaStatus *replica);    /* the part of the KV pool that requests hold */
 double replica_cache_hit_rate(const ReplicaStatus *replica); /* over all prompt tokens since the start */
 double replica_throughput(const ReplicaStatus *replica);     /* tokens_per_second, or 0 when idle */
+/* Since the start: the tokens that a round of speculation yields, and the part of all guesses that were right. */
+double replica_accept_length(const ReplicaStatus *replica);
+double replica_accept_rate(const ReplicaStatus *replica);
 
 /* For a replica that is given work while idle, so that the idle time does not lower its throughput. */
 void replica_start_window(ReplicaStatus *replica, int64_t now_ns);

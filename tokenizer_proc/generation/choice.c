@@ -153,6 +153,11 @@ bool choice_take_output(Choice *choice, const Pb__Output *output, Error *error)
         choice->cached_tokens = output->cached_tokens;
     if (output->has_preemptions)
         choice->preemptions = output->preemptions;
+    if (output->has_guessed_tokens) {
+        choice->rounds++;
+        choice->guessed_tokens += output->guessed_tokens;
+        choice->accepted_guesses += (int32_t)output->n_tokens - 1;
+    }
     if (output->hidden_states && output->hidden_states->n_values)
         add_hidden_states(choice, output->hidden_states);
     if (output->scores && output->scores->n_logprobs && !add_scores(choice, output->scores, error))

@@ -34,6 +34,10 @@ typedef struct {
     int32_t replica;
     int32_t cached_tokens;
     int32_t preemptions;
+    /* Under speculation. A round is a step of decoding, with or without guesses. */
+    int32_t rounds;
+    int32_t guessed_tokens;
+    int32_t accepted_guesses;
     double seconds; /* from the start of the request, once finished */
 
     /* Private */

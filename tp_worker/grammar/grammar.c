@@ -139,3 +139,10 @@ void grammars_fill_masks(Grammars *grammars, Matcher *const *matchers, uint32_t 
     for (int32_t i = 0; i < count; i++)
         matcher_fill_mask(matchers[i], masks[i]);
 }
+
+void grammars_fill_guess_masks(Grammars *grammars, const GuessMasks *trees, int32_t count)
+{
+#pragma omp parallel for if (count > 1) num_threads(MAX(grammars->config.thread_count, 1)) schedule(dynamic)
+    for (int32_t i = 0; i < count; i++)
+        matcher_fill_guess_masks(&trees[i]);
+}

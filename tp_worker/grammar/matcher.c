@@ -9,7 +9,7 @@ struct Matcher {
     XMatcher *text;
     int32_t vocabulary_size;
     int32_t awaited_token; /* GRAMMAR_STARTS_AT_ONCE once the grammar binds */
-    bool has_text;
+    int32_t text_tokens;
     bool finished;
 
     /* Bit sets, each with room for XGrammar's end token. */
@@ -80,7 +80,7 @@ bool matcher_accept(Matcher *matcher, int32_t token)
     }
     if (has_bit(matcher->not_text, token) || !xmatcher_accept(matcher->text, token))
         return false;
-    matcher->has_text = true;
+    matcher->text_tokens++;
     matcher->knows_next_text = false;
     return true;
 }
@@ -99,7 +99,7 @@ static const uint32_t *next_text(Matcher *matcher)
 
 bool matcher_is_finished(Matcher *matcher)
 {
-    if (matcher->finished || !matcher->has_text || !xmatcher_is_complete(matcher->text))
+    if (matcher->finished || matcher->text_tokens == 0 || !xmatcher_is_complete(matcher->text))
         return matcher->finished;
     const uint32_t *allowed = next_text(matcher);
     for (size_t i = 0; i < matcher->words; i++)
@@ -120,4 +120,29 @@ void matcher_fill_mask(Matcher *matcher, uint32_t *mask)
 #pragma omp simd
     for (size_t i = 0; i < words; i++)
         mask[i] = text[i] | (matcher->stops[i] & may_stop);
+}
+
+static void fill_masks_below(const GuessMasks *tree, int32_t parent, size_t words)
+{
+    Matcher *matcher = tree->matcher;
+    for (int32_t node = parent + 1; node < tree->node_count; node++) {
+        if (tree->nodes[node].parent != parent)
+            continue;
+        Matcher before = *matcher;
+        if (matcher_accept(matcher, tree->nodes[node].token) && !matcher_is_finished(matcher)) {
+            matcher_fill_mask(matcher, tree->masks + node * words);
+            fill_masks_below(tree, node, words);
+        }
+        if (matcher->text_tokens > before.text_tokens)
+            xmatcher_take_back(matcher->text);
+        *matcher = before;
+        matcher->knows_next_text = false;
+    }
+}
+
+void matcher_fill_guess_masks(const GuessMasks *tree)
+{
+    size_t words = DIVIDE_UP(tree->matcher->vocabulary_size, 32);
+    memset(tree->masks + words, 0, (tree->node_count - 1) * words * sizeof *tree->masks);
+    fill_masks_below(tree, 0, words);
 }

@@ -139,6 +139,15 @@ bool xmatcher_accept(XMatcher *matcher, int32_t token)
     return attempt(matcher, [&] { return matcher->matcher && matcher->matcher->AcceptToken(token); });
 }
 
+void xmatcher_take_back(XMatcher *matcher)
+{
+    attempt(matcher, [&] {
+        if (matcher->matcher)
+            matcher->matcher->Rollback(1);
+        return true;
+    });
+}
+
 bool xmatcher_is_complete(const XMatcher *matcher)
 {
     return matcher->matcher && matcher->matcher->IsCompleted();

@@ -21,6 +21,8 @@ size_t xgrammar_bytes(const XGrammar *grammar);
 XMatcher *xmatcher_create(const XGrammar *grammar);
 void xmatcher_destroy(XMatcher *matcher);
 bool xmatcher_accept(XMatcher *matcher, int32_t token);
+/* Forgets the last token accepted. */
+void xmatcher_take_back(XMatcher *matcher);
 bool xmatcher_is_complete(const XMatcher *matcher);
 /* The mask has a bit for the end too: token_count / 32 + 1 words. */
 void xmatcher_fill_mask(XMatcher *matcher, uint32_t *mask);

@@ -239,7 +239,10 @@ const Tensor *rope_angles(Builder *b, int32_t head_width, const float *frequenci
 
 const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude)
 {
-    add(b, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
+    if (!b->placement.is_draft)
+        add(b, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
+    if (b->placement.guess_table)
+        add(b, (Op){OP_GUESS, "place_guesses", .guess = {GUESS_PLACE, .table = b->placement.guess_table}});
     const Tensor *angles = rope_angles(b, spec.head_width, frequencies, amplitude);
     add(b, (Op){OP_PLAN_ATTENTION, "plan_attention", .plan_attention = spec});
     return angles;
@@ -255,18 +258,38 @@ static ResidualUpdate advance(Builder *b, Stream *stream, Norm norm)
     return (ResidualUpdate){stream->residual, norm.weight, stream->normed};
 }
 
-Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm)
+const Tensor *look_up_tokens(Builder *b, Vocabulary vocabulary)
 {
     const Tensor *rows = activation(b, vocabulary.table->columns);
     add(b, (Op){OP_EMBED, "embed", .embed = {vocabulary.table, vocabulary.tokens.span.first, rows}});
-    Stream stream = {.residual = wide_activation(b, rows->columns)};
     if (splits_vocabulary(b))
         add(b, (Op){OP_ALL_REDUCE, "embed", .all_reduce = rows});
     if (vocabulary.scale > 0)
         add(b, (Op){OP_POINTWISE, "embedding_scale", .pointwise = {{POINTWISE_SCALE, vocabulary.scale}, rows, rows}});
+    return rows;
+}
+
+Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm)
+{
+    const Tensor *rows = look_up_tokens(b, vocabulary);
+    Stream stream = {.residual = wide_activation(b, rows->columns)};
     add(b, (Op){OP_ADD_NORM, "embed",
                 .add_norm = {rows, .starts_residual = true, .update = advance(b, &stream, next_norm)}});
     return stream;
+}
+
+void tap_stream(Builder *b, Stream stream, int32_t layer)
+{
+    const LayerTaps *taps = &b->placement.taps;
+    int32_t width = stream.residual->columns;
+    for (int32_t i = 0; i < taps->count; i++) {
+        if (taps->layers[i] != layer)
+            continue;
+        if (!b->model->tapped)
+            b->model->tapped = activation(b, taps->count * width);
+        add(b, (Op){OP_COPY_ROWS, "tap", .copy_rows = {stream.residual, b->model->tapped, .first_column = i * width}});
+        program_keep(b->model->program, b->model->tapped);
+    }
 }
 
 static const Tensor *multiply(Builder *b, Normed in, Linear linear, LinearEpilogue epilogue, const Tensor *out)
@@ -417,15 +440,8 @@ const Tensor *index_tokens(Builder *b, IndexTokensOp indexer, int32_t chosen_tok
     return indexer.out;
 }
 
-void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
+const Tensor *project_logits(Builder *b, const Tensor *hidden, Vocabulary vocabulary)
 {
-    program_begin_head(b->model->program, b->placement.limits.logit_rows);
-    const Tensor *hidden = activation(b, stream.residual->columns);
-    add(b, (Op){OP_SELECT_ROWS, "select_rows",
-                .select_rows = {stream.residual, final_norm.weight, final_norm.epsilon, hidden}});
-    program_keep(b->model->program, hidden);
-    b->model->hidden_states = hidden;
-
     Linear head = {.label = "lm_head", .weight = vocabulary.table};
     const Tensor *logits =
         multiply(b, (Normed){.values = hidden}, head, LINEAR_STORE, wide_activation(b, vocabulary.tokens.padded));
@@ -437,5 +453,18 @@ void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
         add(b, (Op){OP_ALL_GATHER, "lm_head", .all_gather = gather});
         logits = gather.out;
     }
+    return logits;
+}
+
+void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
+{
+    program_begin_head(b->model->program, b->placement.limits.logit_rows);
+    const Tensor *hidden = activation(b, stream.residual->columns);
+    add(b, (Op){OP_SELECT_ROWS, "select_rows",
+                .select_rows = {stream.residual, final_norm.weight, final_norm.epsilon, hidden}});
+    program_keep(b->model->program, hidden);
+    b->model->hidden_states = hidden;
+
+    const Tensor *logits = project_logits(b, hidden, vocabulary);
     add(b, (Op){OP_SAMPLE, "sample", .sample = {logits, vocabulary.tokens.whole}});
 }

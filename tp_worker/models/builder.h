@@ -57,6 +57,14 @@ typedef struct {
     Normed normed;
 } Stream;
 
+/* The two ends of a decoder's forward pass. */
+struct ModelEnds {
+    Vocabulary embedding;
+    const Tensor *residual; /* after the last layer */
+    Norm final_norm;
+    Vocabulary head;
+};
+
 /* Fill in the first three fields, then call this. */
 void builder_start(Builder *b);
 void builder_enter(Builder *b, const char *format, ...) PRINTF_LIKE(2);
@@ -94,7 +102,10 @@ Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_nam
 const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude);
 /* More angles, for layers that rotate otherwise. */
 const Tensor *rope_angles(Builder *b, int32_t head_width, const float *frequencies, float amplitude);
+const Tensor *look_up_tokens(Builder *b, Vocabulary vocabulary);
 Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm);
+/* Keeps the stream as it is before this layer, if the placement asks for that. */
+void tap_stream(Builder *b, Stream stream, int32_t layer);
 const Tensor *project(Builder *b, Normed in, Linear linear);
 const Tensor *project_wide(Builder *b, Normed in, Linear linear); /* to f32 */
 const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up);
@@ -115,5 +126,7 @@ Normed normalize(Builder *b, const char *name, const Tensor *in, float epsilon);
 const Tensor *attend(Builder *b, AttentionOp attention);
 const Tensor *attend_latent(Builder *b, LatentAttentionOp attention);
 const Tensor *index_tokens(Builder *b, IndexTokensOp indexer, int32_t chosen_tokens);
+/* Every rank gets all of the logits. */
+const Tensor *project_logits(Builder *b, const Tensor *hidden, Vocabulary vocabulary);
 /* The head. */
 void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary);

@@ -61,7 +61,7 @@ static const Tensor *grouped_attention(Builder *b, const ModelConfig *config, bo
     Share keys = share_heads(b, config->kv_heads, config->head_width);
     Projection parts[] = {{"self_attn.q_proj", queries}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}};
     Linear qkv =
-        declare_stacked(b, "self_attn.qkv_proj", parts, COUNT_OF(parts), config->hidden_width, config->has_qkv_bias);
+        declare_stacked(b, "self_attn.qkv_proj", parts, COUNT_OF(parts), in.values->columns, config->has_qkv_bias);
     AttentionOp op = {.spec = attention_spec(b, config, slides),
                       .qkv = project(b, in, qkv),
                       .rope_angles = slides ? positions->window_angles : positions->angles};
@@ -122,15 +122,26 @@ static float embedding_scale(const ModelConfig *config)
     return scale;
 }
 
-void decoder_record(Builder *b, const ModelConfig *config)
+void decoder_layers(Builder *b, const ModelConfig *config, int32_t first_layer, Stream *stream)
+{
+    Positions positions = begin_positions(b, config);
+    for (int32_t layer = first_layer; layer < config->layer_count; layer++)
+        decoder_layer(b, config, layer, stream, &positions);
+}
+
+ModelEnds decoder_forward(Builder *b, const ModelConfig *config)
 {
     Positions positions = begin_positions(b, config);
     Vocabulary vocabulary = declare_vocabulary(b, "model.embed_tokens", config->ties_embeddings ? "lm_head" : NULL,
                                                config->vocabulary_size, config->hidden_width);
     vocabulary.scale = embedding_scale(config);
     Stream stream = embed(b, vocabulary, input_norm(b, config, 0));
-    for (int32_t layer = 0; layer < config->layer_count; layer++)
+    ModelEnds ends = {.embedding = vocabulary, .residual = stream.residual};
+    tap_stream(b, stream, 0);
+    for (int32_t layer = 0; layer < config->layer_count; layer++) {
         decoder_layer(b, config, layer, &stream, &positions);
+        tap_stream(b, stream, layer + 1);
+    }
     for (int32_t layer = 0; layer < config->draft_layer_count; layer++) {
         enter_layer(b, config->layer_count + layer);
         declare_unused(b);
@@ -140,5 +151,14 @@ void decoder_record(Builder *b, const ModelConfig *config)
     if (!config->ties_embeddings)
         vocabulary = declare_vocabulary(b, "lm_head", NULL, config->vocabulary_size, config->hidden_width);
     vocabulary.logit_cap = (float)config->logit_cap;
-    predict(b, stream, layer_norm(b, config, "model.norm"), vocabulary);
+    ends.head = vocabulary;
+    ends.final_norm = layer_norm(b, config, "model.norm");
+    return ends;
+}
+
+void decoder_record(Builder *b, const ModelConfig *config)
+{
+    ModelEnds ends = decoder_forward(b, config);
+    b->model->ends = arena_copy(&b->model->manifest.arena, &ends, sizeof ends);
+    predict(b, (Stream){.residual = ends.residual}, ends.final_norm, ends.head);
 }

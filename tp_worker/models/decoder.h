@@ -5,3 +5,7 @@
 #include "tp_worker/models/builder.h"
 
 void decoder_record(Builder *b, const ModelConfig *config);
+
+/* For drafts: all of that but the head; or the layers alone from `first_layer` on, given the first one's input. */
+ModelEnds decoder_forward(Builder *b, const ModelConfig *config);
+void decoder_layers(Builder *b, const ModelConfig *config, int32_t first_layer, Stream *stream);

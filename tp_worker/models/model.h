@@ -8,6 +8,18 @@
 #include "kernels/program.h"
 #include "tp_worker/weights/manifest.h"
 
+enum {
+    LAYER_TAPS_MAX = 3,
+};
+
+/* The layers before which the residual stream is kept for a draft. The count of layers means after the last. */
+typedef struct {
+    int32_t count;
+    int32_t layers[LAYER_TAPS_MAX];
+} LayerTaps;
+
+typedef struct ModelEnds ModelEnds;
+
 typedef struct {
     int32_t rank;
     int32_t rank_count;
@@ -15,6 +27,10 @@ typedef struct {
     BatchLimits limits;  /* of one shard */
     int32_t shard_count; /* 0 or 1 without DP attention */
     bool splits_steps;
+
+    const GuessTable *guess_table; /* borrowed; NULL unless the model verifies guesses */
+    LayerTaps taps;
+    bool is_draft;
 } ModelPlacement;
 
 typedef struct {
@@ -24,6 +40,10 @@ typedef struct {
     const Tensor *hidden_states; /* the final norm's output, for each row of a pass of the head */
     ExpertShape expert_shape;    /* but for the device */
     ExpertTuning *expert_tuning; /* of every layer's experts; NULL for a dense model */
+
+    /* What a draft may read. */
+    const ModelEnds *ends;
+    const Tensor *tapped; /* the taps, side by side */
 
     /* Under two-batch overlap: the forward pass of a split step, and where the head finds its second half. */
     OpList split_ops;

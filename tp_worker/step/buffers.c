@@ -1,20 +1,8 @@
 #include "tp_worker/step/buffers.h"
 
 #include "common/arithmetic.h"
+#include "tp_worker/step/dealer.h"
 #include "tp_worker/step/readout.h"
-
-/* Deals out one block. With no block, it only adds up the sizes. */
-typedef struct {
-    char *block;
-    size_t used_bytes;
-} Dealer;
-
-static void *deal(Dealer *dealer, size_t count, size_t size)
-{
-    void *part = dealer->block ? dealer->block + dealer->used_bytes : NULL;
-    dealer->used_bytes += ROUND_UP(count * size, TENSOR_ALIGNMENT);
-    return part;
-}
 
 static size_t input_capacity(const BatchLimits *limits)
 {
@@ -44,6 +32,7 @@ static size_t lay_out_device(StepBuffers *buffers, void *block)
     batch->row_token = deal(&dealer, rows, sizeof(int32_t));
     batch->row_position = deal(&dealer, rows, sizeof(int32_t));
     batch->row_kv_index = deal(&dealer, rows, sizeof(int32_t));
+    batch->row_path = buffers->has_trees ? deal(&dealer, rows, sizeof(uint64_t)) : NULL;
     lay_out_sequences(batch, buffers->input, &dealer);
     if (buffers->second_half_row) {
         buffers->second_batch = *batch;
@@ -67,10 +56,13 @@ static size_t lay_out_host(StepBuffers *buffers, const Tensor *hidden_states, vo
     return dealer.used_bytes;
 }
 
-StepBuffers step_buffers_plan(const BatchLimits *limits, int32_t vocabulary_size, int32_t second_half_row)
+StepBuffers step_buffers_plan(const BatchLimits *limits, int32_t vocabulary_size, int32_t second_half_row,
+                              bool has_trees)
 {
-    StepBuffers buffers = {
-        .batch.limits = *limits, .second_half_row = second_half_row, .mask_words = DIVIDE_UP(vocabulary_size, 32)};
+    StepBuffers buffers = {.batch.limits = *limits,
+                           .second_half_row = second_half_row,
+                           .has_trees = has_trees,
+                           .mask_words = DIVIDE_UP(vocabulary_size, 32)};
     buffers.device_bytes = lay_out_device(&buffers, NULL);
     return buffers;
 }
@@ -87,6 +79,8 @@ bool step_buffers_allocate(StepBuffers *buffers, Backend *backend, const Tensor 
         buffers->second_batch.row_token += buffers->second_half_row;
         buffers->second_batch.row_position += buffers->second_half_row;
         buffers->second_batch.row_kv_index += buffers->second_half_row;
+        if (buffers->has_trees)
+            buffers->second_batch.row_path += buffers->second_half_row;
     }
     return true;
 }

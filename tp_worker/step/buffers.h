@@ -17,6 +17,7 @@ typedef struct {
     /* Where steps are split. It shares the slot table, and its rows lie in the first batch's arrays. */
     Batch second_batch;
     int32_t second_half_row; /* 0 where they are not */
+    bool has_trees;          /* of guesses */
     Staging staging[STEPS_IN_FLIGHT_MAX];
     /* Masks are built only once all earlier work is done, so one buffer serves every step. */
     uint32_t *staged_masks;
@@ -31,6 +32,7 @@ typedef struct {
 } StepBuffers;
 
 /* Works out the sizes, and takes no memory. */
-StepBuffers step_buffers_plan(const BatchLimits *limits, int32_t vocabulary_size, int32_t second_half_row);
+StepBuffers step_buffers_plan(const BatchLimits *limits, int32_t vocabulary_size, int32_t second_half_row,
+                              bool has_trees);
 /* `hidden_states` is the tensor that they are read from, or NULL. */
 bool step_buffers_allocate(StepBuffers *buffers, Backend *backend, const Tensor *hidden_states, Error *error);

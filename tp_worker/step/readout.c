@@ -3,6 +3,7 @@
 #include <stdalign.h>
 
 #include "common/arithmetic.h"
+#include "kernels/guess_path.h"
 #include "tp_worker/digest.h"
 
 typedef struct {
@@ -13,6 +14,12 @@ typedef struct {
     int32_t token; /* that follows it, or TOKEN_DRAW */
     bool is_scored;
     bool keeps_hidden_state;
+
+    /* A tree of guesses has a row for each node, in one pass. Any other row is the root of a tree of one node. */
+    const GuessNode *guesses;
+    int32_t node;
+    int32_t node_count;
+    uint32_t earlier_wrong_guesses; /* the slot's, when its position was worked out */
 } WantedRow;
 
 struct Readout {
@@ -28,6 +35,8 @@ struct Readout {
 
     int32_t *tokens;
     int32_t token_count;
+    int32_t *accepted_guesses;
+    int32_t tree_count;
     Pb__SequenceResult **reports; /* for each sequence; NULL while it has only a token to report */
     int32_t sequence_count;
 };
@@ -62,16 +71,19 @@ static Pb__SequenceResult *report_of(Readout *readout, int32_t sequence)
     return readout->reports[sequence];
 }
 
-static bool wants_known_rows(const Sampler *sampler)
+static bool wants_all_rows(const PlannedSequence *sequence)
 {
-    return sampler->first_scored_position != INT32_MAX || sampler->hidden_states == PB__SCORING__HIDDEN_STATES__ALL;
+    const Sampler *sampler = &sequence->slot->sampler;
+    return sequence->guesses || sampler->first_scored_position != INT32_MAX ||
+           sampler->hidden_states == PB__SCORING__HIDDEN_STATES__ALL;
 }
 
 static void consider_row(Readout *readout, const PlannedSequence *sequence, int32_t index, int32_t offset)
 {
     const Sampler *sampler = &sequence->slot->sampler;
     int32_t position = sequence->first_position + offset;
-    int32_t next = offset + 1 < sequence->row_count ? sequence->tokens[offset + 1] : sequence->follower;
+    int32_t next =
+        sequence->tokens && offset + 1 < sequence->row_count ? sequence->tokens[offset + 1] : sequence->follower;
     bool draws = next == FOLLOWER_DRAW;
     /* Outputs that are being recomputed are scored only to keep a run of positions that began in the prompt whole. */
     bool scores_known = next >= 0 && position + 1 >= sampler->first_scored_position &&
@@ -83,7 +95,11 @@ static void consider_row(Readout *readout, const PlannedSequence *sequence, int3
                      .token = draws ? TOKEN_DRAW : MAX(next, 0),
                      .is_scored = draws ? sampler->scores_outputs : scores_known,
                      .keeps_hidden_state = sampler->hidden_states == PB__SCORING__HIDDEN_STATES__ALL ||
-                                           (draws && sampler->hidden_states == PB__SCORING__HIDDEN_STATES__LAST)};
+                                           (draws && sampler->hidden_states == PB__SCORING__HIDDEN_STATES__LAST),
+                     .guesses = sequence->guesses,
+                     .node = sequence->guesses ? offset : 0,
+                     .node_count = sequence->guesses ? sequence->row_count : 1,
+                     .earlier_wrong_guesses = sequence->slot->wrong_guesses};
     if (draws || row.is_scored || row.keeps_hidden_state)
         readout->rows[readout->row_count++] = row;
 }
@@ -136,14 +152,15 @@ Readout *readout_create(const StepPlan *plan, const StepBuffers *buffers, const 
 {
     int32_t count = plan->counts.sequences, most_rows = 0;
     for (const PlannedSequence *sequence = plan->sequences; sequence < plan->sequences + count; sequence++)
-        most_rows += wants_known_rows(&sequence->slot->sampler) ? sequence->row_count : 1;
+        most_rows += wants_all_rows(sequence) ? sequence->row_count : 1;
     Readout *readout = ARENA_NEW(arena, Readout);
     *readout = (Readout){.arena = arena,
                          .buffers = buffers,
                          .staging = staging,
                          .hidden_states = hidden_states,
                          .rows = ARENA_ARRAY(arena, WantedRow, most_rows),
-                         .tokens = ARENA_ARRAY(arena, int32_t, count),
+                         .tokens = ARENA_ARRAY(arena, int32_t, most_rows),
+                         .accepted_guesses = ARENA_ARRAY(arena, int32_t, count),
                          .reports = ARENA_ARRAY(arena, Pb__SequenceResult *, count),
                          .sequence_count = count};
 
@@ -151,7 +168,7 @@ Readout *readout_create(const StepPlan *plan, const StepBuffers *buffers, const 
         const PlannedSequence *sequence = &plan->sequences[i];
         const Sampler *sampler = &sequence->slot->sampler;
         int32_t first_row = readout->row_count;
-        for (int32_t offset = wants_known_rows(sampler) ? 0 : sequence->row_count - 1; offset < sequence->row_count;
+        for (int32_t offset = wants_all_rows(sequence) ? 0 : sequence->row_count - 1; offset < sequence->row_count;
              offset++)
             consider_row(readout, sequence, i, offset);
         reserve_report(readout, first_row);
@@ -175,9 +192,11 @@ typedef struct {
     int32_t scores;
 } PassCounts;
 
+/* The other nodes of a tree share its root's. */
 static Biases biases_of(const WantedRow *row)
 {
-    return row->token == TOKEN_DRAW ? sampler_biases(&row->slot->sampler, row->position) : (Biases){0};
+    return row->token == TOKEN_DRAW && row->node == 0 ? sampler_biases(&row->slot->sampler, row->position)
+                                                      : (Biases){0};
 }
 
 static PassCounts measure_pass(const Readout *readout)
@@ -186,8 +205,9 @@ static PassCounts measure_pass(const Readout *readout)
     int32_t most_rows = MIN(readout->row_count - readout->packed_rows, limits->logit_rows);
     PassCounts counts = {0};
     for (; counts.rows < most_rows; counts.rows++) {
-        int32_t biases = counts.biases + biases_of(&readout->rows[readout->packed_rows + counts.rows]).count;
-        if (biases > bias_capacity(limits))
+        const WantedRow *row = &readout->rows[readout->packed_rows + counts.rows];
+        int32_t biases = counts.biases + biases_of(row).count;
+        if (biases > bias_capacity(limits) || counts.rows + row->node_count - row->node > most_rows)
             break;
         counts.biases = biases;
     }
@@ -203,20 +223,30 @@ typedef struct {
     PassCounts used;
 } Packer;
 
+static void pack_mask(HeadPass *pass, LogitRow *out, const WantedRow *row, const StepBuffers *buffers)
+{
+    out->mask = pass->mask_count++;
+    if (row->node > 0)
+        return;
+    Matcher *matcher = row->slot->sampler.matcher;
+    uint32_t *mask = buffers->staged_masks + (size_t)out->mask * buffers->mask_words;
+    pass->matchers[pass->matcher_count] = matcher;
+    pass->masks[pass->matcher_count++] = mask;
+    if (row->guesses)
+        pass->trees[pass->tree_count++] = (GuessMasks){matcher, row->guesses, row->node_count, mask};
+}
+
 static void pack_draw(Packer *packer, LogitRow *out, const WantedRow *row, const StepBuffers *buffers)
 {
     HeadPass *pass = &packer->pass;
     Biases biases = biases_of(row);
-    out->first_bias = packer->used.biases;
-    out->bias_count = biases.count;
+    out->first_bias = row->node > 0 ? out[-1].first_bias : packer->used.biases;
+    out->bias_count = row->node > 0 ? out[-1].bias_count : biases.count;
     for (int32_t i = 0; i < biases.count; i++)
         packer->biases[packer->used.biases++] = biases.items[i];
 
-    if (row->slot->sampler.matcher) {
-        out->mask = pass->mask_count++;
-        pass->matchers[out->mask] = row->slot->sampler.matcher;
-        pass->masks[out->mask] = buffers->staged_masks + (size_t)out->mask * buffers->mask_words;
-    }
+    if (row->slot->sampler.matcher)
+        pack_mask(pass, out, row, buffers);
     pass->logits.adjusts |= out->bias_count > 0 || out->mask >= 0 || out->frequency_penalty != 0 ||
                             out->presence_penalty != 0 || out->repetition_penalty != 1;
     pass->logits.truncates |= out->top_k > 0 || out->top_p < 1 || out->min_p > 0;
@@ -271,6 +301,7 @@ HeadPass readout_pack(Readout *readout, size_t offset)
                                      .scores = (TokenValue *)(buffers->output + scores_at)},
                      .pass.matchers = ARENA_ARRAY(readout->arena, Matcher *, counts.rows),
                      .pass.masks = ARENA_ARRAY(readout->arena, uint32_t *, counts.rows),
+                     .pass.trees = ARENA_ARRAY(readout->arena, GuessMasks, counts.rows),
                      .rows = (LogitRow *)(readout->staging->input + rows_at),
                      .biases = (TokenValue *)(readout->staging->input + biases_at),
                      .chosen_tokens = (int32_t *)(readout->staging->input + chosen_at)};
@@ -295,9 +326,7 @@ static void gather_token(Readout *readout, const WantedRow *row, int32_t token)
         report_failure(readout, row->sequence, sampler->failure);
 }
 
-/* Returns the next row's values. */
-static const TokenValue *gather_scores(Pb__Scores *scores, const LogitRow *rule, float logprob,
-                                       const TokenValue *values)
+static void gather_scores(Pb__Scores *scores, const LogitRow *rule, float logprob, const TokenValue *values)
 {
     scores->logprobs[scores->n_logprobs++] = logprob;
     for (int32_t i = 0; i < rule->top_count; i++, values++) {
@@ -306,7 +335,6 @@ static const TokenValue *gather_scores(Pb__Scores *scores, const LogitRow *rule,
     }
     for (int32_t i = 0; i < rule->chosen_count; i++, values++)
         scores->chosen_logprobs[scores->n_chosen_logprobs++] = values->value;
-    return values;
 }
 
 static void gather_hidden_state(const Readout *readout, Pb__HiddenStates *states, int32_t row_in_pass)
@@ -317,18 +345,45 @@ static void gather_hidden_state(const Readout *readout, Pb__HiddenStates *states
     states->n_values += (size_t)tensor->columns;
 }
 
+/* Returns the nodes that count, as the device found them, and corrects what was assumed while that was unknown. */
+static uint64_t settle_root(Readout *readout, const WantedRow *root, const LogitResult *results)
+{
+    Slot *slot = root->slot;
+    Pb__SequenceResult *report = readout->reports[root->sequence];
+    int32_t excess = (int32_t)(slot->wrong_guesses - root->earlier_wrong_guesses);
+    if (root->is_scored)
+        report->scores->first_position -= excess;
+    if (root->keeps_hidden_state)
+        report->hidden_states->first_position -= excess;
+
+    uint64_t path = path_accepted(root->guesses, results, root->node_count);
+    int32_t wrong = root->node_count - path_length(path);
+    slot->length -= wrong;
+    slot->wrong_guesses += (uint32_t)wrong;
+    if (root->guesses)
+        readout->accepted_guesses[readout->tree_count++] = path_length(path) - 1;
+    return path;
+}
+
 void readout_gather(Readout *readout)
 {
     int32_t count = readout->packed_rows - readout->gathered_rows;
     const LogitResult *results = (const LogitResult *)readout->staging->output;
     const TokenValue *values = (const TokenValue *)(results + count);
+    uint64_t path = 0;
     for (int32_t i = 0; i < count; i++) {
         const WantedRow *row = &readout->rows[readout->gathered_rows++];
+        const LogitRow *rule = &row->slot->sampler.rule;
+        const TokenValue *own_values = values;
+        values += row->is_scored ? rule->top_count + rule->chosen_count : 0;
+        if (row->node == 0)
+            path = settle_root(readout, row, results + i);
+        if (!(path & path_bit(row->node)))
+            continue;
         if (row->token == TOKEN_DRAW)
             gather_token(readout, row, results[i].token);
         if (row->is_scored)
-            values = gather_scores(readout->reports[row->sequence]->scores, &row->slot->sampler.rule,
-                                   results[i].logprob, values);
+            gather_scores(readout->reports[row->sequence]->scores, rule, results[i].logprob, own_values);
         if (row->keeps_hidden_state)
             gather_hidden_state(readout, readout->reports[row->sequence]->hidden_states, i);
     }
@@ -342,6 +397,8 @@ Pb__StepResult readout_result(Readout *readout)
     result.n_tokens = (size_t)readout->token_count;
     for (size_t i = 0; i < result.n_tokens; i++)
         result.checksum = digest_add(result.checksum, result.tokens[i]);
+    result.accepted_guesses = readout->accepted_guesses;
+    result.n_accepted_guesses = (size_t)readout->tree_count;
     result.sequences = readout->reports;
     for (int32_t i = 0; i < readout->sequence_count; i++)
         if (readout->reports[i])

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/tensor.h"
+#include "tp_worker/grammar/guess_masks.h"
 #include "tp_worker/step/buffers.h"
 #include "tp_worker/step/step_plan.h"
 
@@ -17,8 +18,11 @@ typedef struct {
 
     /* These write the pass's masks. */
     int32_t mask_count;
+    int32_t matcher_count;
     Matcher **matchers;
     uint32_t **masks;
+    int32_t tree_count;
+    GuessMasks *trees;
 } HeadPass;
 
 size_t head_input_capacity(const BatchLimits *limits);

@@ -126,11 +126,13 @@ static bool upload_masks(Runner *runner, const HeadPass *pass, Error *error)
 {
     if (pass->mask_count == 0)
         return true;
-    if (!runner_drain(runner, error))
+    if (!runner_drain(runner, error) ||
+        (pass->tree_count > 0 && !speculator_await_guesses(runner->config.speculator, error)))
         return false;
     int64_t start_ns = clock_now_ns();
     const StepBuffers *buffers = runner->config.buffers;
-    grammars_fill_masks(runner->config.sampling.grammars, pass->matchers, pass->masks, pass->mask_count);
+    grammars_fill_masks(runner->config.sampling.grammars, pass->matchers, pass->masks, pass->matcher_count);
+    grammars_fill_guess_masks(runner->config.sampling.grammars, pass->trees, pass->tree_count);
     trace_span(runner->config.trace, "masks", start_ns);
     size_t bytes = (size_t)pass->mask_count * buffers->mask_words * sizeof *buffers->masks;
     return runner->backend->upload(runner->backend, buffers->masks, buffers->staged_masks, bytes, error);
@@ -147,6 +149,7 @@ static bool run_pass(Runner *runner, const Flight *flight, const HeadPass *pass,
     int64_t start_ns = clock_now_ns();
     const Tensor *hidden = runner->config.model->hidden_states;
     bool ok = run(runner, runner->head, (Shape){.rows = rows}, &pass->logits, error) &&
+              speculator_accept(runner->config.speculator, &pass->logits, error) &&
               backend->download(backend, flight->staging->output, pass->logits.results, pass->output_bytes, error) &&
               (!pass->wants_hidden_states || backend->download(backend, flight->staging->hidden_states, hidden->data,
                                                                rows * tensor_row_bytes(hidden), error));
@@ -213,14 +216,17 @@ static bool launch(Runner *runner, const Pb__Step *step, Error *error)
     bool is_split = forward_is_split(&runner->forward, step->header);
     if (is_split)
         step_plan_split(&plan, runner->config.buffers->second_half_row, halves, &flight->arena);
+    Speculator *speculator = runner->config.speculator;
+    speculator_plan(speculator, &plan, step->number);
     bool has_work = plan.counts.rows > 0 || step->header;
     flight->readout = readout_create(&plan, runner->config.buffers, flight->staging,
                                      runner->config.model->hidden_states, &flight->arena);
     flight->traced = (TracedStep){step->number, plan.counts, start_ns};
     flight->is_traced = trace_is_on(runner->config.trace);
     return (!flight->is_traced || backend->place_fence(backend, flight->start_fence, error)) &&
+           speculator_guess(speculator, &plan, error) &&
            (!has_work || queue_step(runner, flight, step->header, is_split ? halves : &plan, start_ns, error)) &&
-           backend->place_fence(backend, flight->end_fence, error);
+           speculator_finish(speculator, &plan, error) && backend->place_fence(backend, flight->end_fence, error);
 }
 
 bool runner_launch(Runner *runner, const Pb__Step *step, Error *error)
@@ -283,6 +289,8 @@ Runner *runner_create(const RunnerConfig *config, Error *error)
     runner->head = program_head(config->model->program);
     runner->slots =
         (SlotTable){runner->batch->limits, config->page_count, config->context_tokens, .sampling = config->sampling};
+    if (config->speculator)
+        runner->slots.speculation = config->speculator->speculation;
     slot_table_start(&runner->slots);
     for (int32_t i = 0; i < STEPS_IN_FLIGHT_MAX; i++)
         runner->flights[i] = (Flight){&config->buffers->staging[i], .start_fence = 2 * i, .end_fence = 2 * i + 1};

@@ -5,6 +5,7 @@
 
 #include "dp_attention/layout.h"
 #include "tp_worker/models/model.h"
+#include "tp_worker/speculate/speculator.h"
 #include "tp_worker/step/buffers.h"
 #include "tp_worker/step/sampler.h"
 #include "tp_worker/trace.h"
@@ -23,6 +24,7 @@ typedef struct {
     Layout layout;
     int32_t shard;
     bool groups_prefixes;
+    Speculator *speculator; /* or NULL */
 
     /* The result is valid during the call. */
     bool (*report)(void *context, Pb__StepResult *result, Error *error);

@@ -2,6 +2,7 @@
  * device sees it. A failure here means that the scheduler is broken, and ends the worker. */
 #pragma once
 
+#include "common/speculation.h"
 #include "kernels/batch.h"
 #include "tp_worker/step/sampler.h"
 
@@ -10,7 +11,8 @@ typedef struct {
     bool is_admitted;
     bool has_drawn;         /* its last step drew a token, which the device holds */
     uint64_t planned_steps; /* 1 + the number of the last step that named it */
-    int32_t length;         /* tokens whose KV is written, or will be by a step in flight */
+    int32_t length;         /* tokens whose KV is written, or will be by a step in flight, whose guesses all count */
+    uint32_t wrong_guesses; /* taken back from it so far; it may wrap */
 
     int32_t *pages;        /* 0 where there is none */
     int32_t written_pages; /* entries from here on are 0 */
@@ -26,11 +28,12 @@ typedef struct {
     int32_t page_count;
     int32_t context_tokens;
     SamplerContext sampling;
+    Speculation speculation;
     Slot *slots;
     int32_t *page_table;
 } SlotTable;
 
-/* Fill in the first four fields, then call this. */
+/* Fill in the fields before `slots`, then call this. */
 void slot_table_start(SlotTable *table);
 void slot_table_release(SlotTable *table);
 

@@ -10,6 +10,32 @@ static bool check_token(const SlotTable *table, int32_t token, Error *error)
            error_set(error, ERROR_SYSTEM, "The token %d is outside the vocabulary.", token);
 }
 
+static int32_t guess_depth_of(const Pb__Step *step, size_t sequence)
+{
+    return step->n_guess_depths ? step->guess_depths[sequence] : 0;
+}
+
+/* Adds the rows that they take, or that their drafting does. */
+static bool check_guesses(const SlotTable *table, const Pb__Step *step, int64_t *rows, Error *error)
+{
+    if (step->n_guess_depths && step->n_guess_depths != step->n_slots)
+        return error_set(error, ERROR_SYSTEM, "It has %zu slots and %zu depths.", step->n_slots, step->n_guess_depths);
+    int64_t all_room = 0;
+    for (size_t i = 0; i < step->n_guess_depths; i++) {
+        int32_t depth = step->guess_depths[i];
+        if (depth == 0)
+            continue;
+        if (depth < 0 || depth > table->speculation.depth || step->token_counts[i] != 0 ||
+            step->followers[i] != FOLLOWER_DRAW)
+            return error_set(error, ERROR_SYSTEM, "Slot %d cannot guess at a depth of %d.", step->slots[i], depth);
+        all_room += speculation_room(&table->speculation, depth);
+        *rows += speculation_rows(&table->speculation, depth) - 1;
+    }
+    return all_room <= table->limits.logit_rows ||
+           error_set(error, ERROR_SYSTEM, "Its guesses take %zu rows, and the limit is %d.", (size_t)all_room,
+                     table->limits.logit_rows);
+}
+
 static bool check_sizes(const SlotTable *table, const Pb__Step *step, Error *error)
 {
     if (step->n_token_counts != step->n_slots || step->n_followers != step->n_slots)
@@ -24,6 +50,8 @@ static bool check_sizes(const SlotTable *table, const Pb__Step *step, Error *err
     }
     if ((size_t)tokens != step->n_tokens)
         return error_set(error, ERROR_SYSTEM, "It counts %zu tokens, but holds %zu.", (size_t)tokens, step->n_tokens);
+    if (!check_guesses(table, step, &rows, error))
+        return false;
     if (rows > table->limits.rows)
         return error_set(error, ERROR_SYSTEM, "It has %zu rows, and the limit is %d.", (size_t)rows,
                          table->limits.rows);
@@ -37,19 +65,23 @@ static bool plan_sequences(StepPlan *plan, SlotTable *table, const Pb__Step *ste
 {
     size_t first_token = 0;
     for (size_t i = 0; i < step->n_slots; i++) {
-        int32_t token_count = step->token_counts[i], row_count = MAX(token_count, 1), follower = step->followers[i];
-        Slot *slot = slot_table_extend(table, step->slots[i], row_count, step->number, error);
+        int32_t token_count = step->token_counts[i], follower = step->followers[i], depth = guess_depth_of(step, i);
+        int32_t row_count = MAX(token_count, speculation_rows(&table->speculation, depth));
+        int32_t room = MAX(token_count, speculation_room(&table->speculation, depth));
+        Slot *slot = slot_table_extend(table, step->slots[i], room, step->number, error);
         if (!slot ||
             (follower != FOLLOWER_DRAW && follower != FOLLOWER_NOTHING && !check_token(table, follower, error)))
             return false;
         if (token_count == 0 && !slot->has_drawn)
             return error_set(error, ERROR_SYSTEM, "Slot %d has drawn no token to go on from.", slot->index);
         slot->has_drawn = follower == FOLLOWER_DRAW;
+        slot->length -= room - row_count;
         plan->sequences[i] = (PlannedSequence){.slot = slot,
                                                .row_count = row_count,
                                                .first_position = slot->length - row_count,
                                                .tokens = token_count ? &step->tokens[first_token] : NULL,
-                                               .follower = follower};
+                                               .follower = follower,
+                                               .guess_depth = depth};
         first_token += (size_t)token_count;
     }
     return true;
@@ -88,6 +120,7 @@ bool step_plan_make(StepPlan *plan, SlotTable *table, const Pb__Step *step, bool
         return false;
     *plan = reserve_plan(step->n_slots, arena);
     plan->counts.sequences = (int32_t)step->n_slots;
+    plan->speculates = table->speculation.kind != SPECULATION_NONE;
     if (!plan_sequences(plan, table, step, error))
         return false;
     order_short_first(plan);
@@ -125,6 +158,7 @@ void step_plan_split(StepPlan *plan, int32_t second_half_row, StepPlan *halves, 
         add_piece(&halves[1], sequence, leading_rows, sequence->row_count - leading_rows);
     }
     for (StepPlan *half = halves; half < halves + 2; half++) {
+        half->speculates = plan->speculates;
         order_short_first(half);
         number_rows(half);
     }
@@ -197,12 +231,10 @@ size_t step_plan_pack(const StepPlan *plan, const BatchLimits *limits, StepInput
     memcpy(groups, plan->prefix_groups, plan->counts.prefix_groups * sizeof *groups);
     for (int32_t i = 0; i < plan->counts.sequences; i++) {
         const PlannedSequence *sequence = plan->order[i];
-        sequences[i] =
-            (SequenceInput){sequence->slot->index, sequence->first_row, sequence->row_count, sequence->first_position};
-        if (sequence->tokens)
-            memcpy(tokens + sequence->first_row, sequence->tokens, sequence->row_count * sizeof *tokens);
-        else
-            tokens[sequence->first_row] = FROM_SLOT;
+        int32_t position = plan->speculates && !sequence->tokens ? FROM_SLOT : sequence->first_position;
+        sequences[i] = (SequenceInput){sequence->slot->index, sequence->first_row, sequence->row_count, position};
+        for (int32_t row = 0; row < sequence->row_count; row++)
+            tokens[sequence->first_row + row] = sequence->tokens ? sequence->tokens[row] : FROM_SLOT;
     }
     return append_page_writes(plan, limits, input, (PageWrite *)(tokens + plan->counts.rows));
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/arena.h"
+#include "kernels/guess.h"
 #include "tp_worker/step/slots.h"
 
 /* The values of Step.followers that are not tokens. */
@@ -18,6 +19,11 @@ typedef struct {
     int32_t first_position;
     const int32_t *tokens; /* borrowed from the Step; NULL for the one token that the device holds */
     int32_t follower;
+
+    /* Under speculation, `first_position` is too high by the wrong guesses of any step in flight. */
+    int32_t guess_depth;
+    int32_t guesser;
+    const GuessNode *guesses; /* one for each row, once they are downloaded; NULL if it makes none */
 
     /* A split step may cut a sequence in two. */
     int32_t leading_rows; /* in the first half; 0 if it is not cut */
@@ -37,6 +43,7 @@ typedef struct {
     PlannedSequence *sequences; /* in the Step's order */
     PlannedSequence **order;    /* in the device's */
     PrefixGroup prefix_groups[PREFIX_GROUPS_MAX];
+    bool speculates; /* only the device knows where a decoding sequence has got to */
 } StepPlan;
 
 /* Applies the step to `table`. The plan lives in `arena`. */

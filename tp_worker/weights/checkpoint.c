@@ -116,11 +116,20 @@ static bool sort_entries(Checkpoint *checkpoint, Error *error)
     return true;
 }
 
+static Entry *find_entry(const Checkpoint *checkpoint, const char *name)
+{
+    return bsearch(name, checkpoint->entries.items, checkpoint->entries.count, sizeof(Entry), compare_name_with_entry);
+}
+
+const StoredTensor *checkpoint_find(const Checkpoint *checkpoint, const char *name)
+{
+    const Entry *entry = find_entry(checkpoint, name);
+    return entry ? entry->tensor : NULL;
+}
+
 static const StoredTensor *claim(void *context, const char *name)
 {
-    Checkpoint *checkpoint = context;
-    Entry *entry =
-        bsearch(name, checkpoint->entries.items, checkpoint->entries.count, sizeof(Entry), compare_name_with_entry);
+    Entry *entry = find_entry(context, name);
     if (!entry)
         return NULL;
     entry->is_wanted = true;
@@ -239,11 +248,20 @@ static bool refuse_leftovers(const Checkpoint *checkpoint, const Manifest *manif
     return true;
 }
 
-static Checkpoint *open_and_match(const char *folder, const Manifest *manifest, Error *error)
+Checkpoint *checkpoint_list(const char *folder, Error *error)
 {
     Checkpoint *checkpoint = NEW(Checkpoint);
-    if (add_files(checkpoint, folder, error) && sort_entries(checkpoint, error) &&
-        match_slices(checkpoint, folder, manifest, error) && refuse_leftovers(checkpoint, manifest, error))
+    if (add_files(checkpoint, folder, error) && sort_entries(checkpoint, error))
+        return checkpoint;
+    checkpoint_close(checkpoint);
+    return NULL;
+}
+
+static Checkpoint *open_and_match(const char *folder, const Manifest *manifest, Error *error)
+{
+    Checkpoint *checkpoint = checkpoint_list(folder, error);
+    if (checkpoint && match_slices(checkpoint, folder, manifest, error) &&
+        refuse_leftovers(checkpoint, manifest, error))
         return checkpoint;
     checkpoint_close(checkpoint);
     return NULL;

@@ -39,6 +39,8 @@ uint64_t manifest_digest(const Manifest *manifest)
         digest_add(digest_add(0, manifest->quantization.format.code), manifest->quantization.format.group_columns);
     for (size_t i = 0; i < manifest->slices.count; i++) {
         const WeightSlice *slice = &manifest->slices.items[i];
+        if (slice->is_ranks_own)
+            continue;
         for (const char *letter = slice->name; *letter; letter++)
             digest = digest_add(digest, *letter);
         digest = digest_add(digest_add(digest, slice->stored_rows), slice->stored_columns);

@@ -17,6 +17,7 @@ typedef struct {
     const char *name;
     const char *tied_name; /* stands in when `name` is absent, and is otherwise skipped; or NULL */
     bool is_vector;
+    bool is_ranks_own;      /* other ranks may have no slice in its place */
     bool is_optional_scale; /* one positive number; without it, the target keeps its constant */
     int32_t stored_rows;
     int32_t stored_columns;
