@@ -4,6 +4,7 @@ project(sluice VERSION 0.1.0 LANGUAGES C)
 option(SLUICE_TESTS "Build the tests" ON)
 option(SLUICE_WERROR "Treat compiler warnings as errors" OFF)
 option(SLUICE_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)
+option(SLUICE_FUZZ "Build the fuzzer; needs Clang and SLUICE_SANITIZE" OFF)
 set(SLUICE_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF or AUTO")
 
 include(cmake/Targets.cmake)
