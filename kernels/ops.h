@@ -1,8 +1,9 @@
 /* The vocabulary in which a model is recorded. Ops are coarse, with fusion spelled out in their arguments, so no
  * backend has to look for patterns.
  *
- * Weights and KV have the model's dtype. Activations have the backend's (DeviceInfo.activation_dtype) unless marked
- * f32. A NULL tensor is an option left out. An op's outputs do not overlap its inputs unless it says so. Padding rows
+ * Weights and KV have the model's dtype, though KV may have an 8-bit one, and the matrices of linear ops, experts and
+ * embeddings may be quantized. Activations have the backend's (DeviceInfo.activation_dtype) unless marked f32.
+ * A NULL tensor is an option left out. An op's outputs do not overlap its inputs unless it says so. Padding rows
  * may hold anything, NaN included, and must not affect other rows. */
 #pragma once
 
@@ -138,6 +139,14 @@ static inline int32_t latent_entry_width(const AttentionSpec *spec)
     return spec->latent.width + spec->head_width;
 }
 
+/* An 8-bit pool holds each value divided by a scale, and its op has these as f32 [1][KV_SCALE_COUNT]. A latent's
+ * entries count as keys. */
+typedef enum {
+    KV_SCALE_KEY,
+    KV_SCALE_VALUE,
+    KV_SCALE_COUNT,
+} KvScale;
+
 /* Norms each query and key head if asked, rotates them (element i pairs with i + head_width / 2), writes keys and
  * values to their pages, and attends over each sequence's pages. It may overwrite `qkv`. KV past a sequence's length
  * may hold anything, NaN included. */
@@ -152,6 +161,7 @@ typedef struct {
     const Tensor *out; /* [rows][query_heads * head_width] */
     const Tensor *sinks;      /* f32 [1][query_heads]: one more score in each head's softmax, whose value is zero */
     const Tensor *block_mask; /* from OP_BLOCK_MASK, if spec.mask needs bits */
+    const Tensor *kv_scales;
 } AttentionOp;
 
 static inline bool attention_is_plain(const AttentionOp *op)
@@ -175,6 +185,7 @@ typedef struct {
     const Tensor *kv;  /* this layer's pool: a row for each page, laid out [page_tokens][latent_entry_width] */
     const Tensor *out; /* [rows][query_heads * latent.value_width] */
     const Tensor *chosen_tokens; /* from OP_INDEX_TOKENS: a row attends to these alone */
+    const Tensor *kv_scales;
 } LatentAttentionOp;
 
 /* Records the segment of each row (see mask_rules.h), and then which of its sequence's tokens the row sees. A sequence

@@ -3,6 +3,7 @@
 
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/cpu/kv_scales.h"
 #include "kernels/guess_path.h"
 
 size_t cpu_attention_workspace_bytes(const CpuContext *context)
@@ -37,8 +38,9 @@ static void rotate_and_write_row(const Routines *routines, const AttentionOp *op
     size_t offset =
         index / page_tokens * tensor_row_bytes(op->kv) + index % page_tokens * width * dtype_bytes(op->kv->dtype);
     for (int32_t i = 0; i < 2 * spec->kv_heads; i++)
-        dtype_convert(head_in_page_zero(op, batch, i) + offset, op->kv->dtype, heads + (spec->query_heads + i) * width,
-                      DTYPE_F32, width);
+        write_kv(head_in_page_zero(op, batch, i) + offset, op->kv->dtype, heads + (spec->query_heads + i) * width,
+                 width, op->kv_scales, i < spec->kv_heads ? KV_SCALE_KEY : KV_SCALE_VALUE);
+    apply_kv_scale(heads, spec->query_heads * width, op->kv_scales, KV_SCALE_KEY);
 }
 
 static uint64_t sift_by_block_mask(const void *words, int32_t first_token)
@@ -78,6 +80,8 @@ static void run_task(const CpuContext *context, const AttentionOp *op, const Bat
     };
     cpu_attend_paths(context->routines, head, queries, query_count,
                      (AttendScratch *)context->workspace + omp_get_thread_num());
+    for (int32_t i = 0; i < query_count; i++)
+        apply_kv_scale(queries[i].out, spec->head_width, op->kv_scales, KV_SCALE_VALUE);
 }
 
 void cpu_attention(const CpuContext *context, const AttentionOp *op, const Batch *batch)

@@ -5,6 +5,7 @@
 
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_ops.h"
+#include "kernels/cpu/kv_scales.h"
 #include "kernels/guess_path.h"
 
 typedef struct {
@@ -34,7 +35,7 @@ static void write_entry(const Routines *routines, const LatentAttentionOp *op, c
     routines->rms_norm(entry, in, op->latent_norm->data, op->latent_norm->dtype, op->norm_epsilon, latent_width);
     rotate_neighbours(entry + latent_width, in + latent_width, float_row(op->rope_angles, row), op->spec.head_width);
     size_t offset = (size_t)batch->row_kv_index[row] * width * dtype_bytes(op->kv->dtype);
-    dtype_convert((char *)op->kv->data + offset, op->kv->dtype, entry, DTYPE_F32, width);
+    write_kv((char *)op->kv->data + offset, op->kv->dtype, entry, width, op->kv_scales, KV_SCALE_KEY);
 }
 
 static Matrix expansion_rows(const LatentAttentionOp *op, int32_t head, int32_t first, int32_t count)
@@ -54,6 +55,7 @@ static void absorb(const Routines *routines, const LatentAttentionOp *op, int32_
                       spec->head_width);
     for (int32_t i = 0; i < latent_entry_width(spec); i++)
         absorbed[i] *= spec->scale;
+    apply_kv_scale(absorbed, latent_entry_width(spec), op->kv_scales, KV_SCALE_KEY);
 }
 
 /* Each row's chosen tokens are read as a sequence of their own, whose pages hold one entry each. */
@@ -100,6 +102,7 @@ static void run_task(const CpuContext *context, const LatentAttentionOp *op, con
     for (int32_t i = 0; i < query_count; i++) {
         int32_t row = sequence->first_row + (first_query + i) / spec->query_heads;
         int32_t head = (first_query + i) % spec->query_heads;
+        apply_kv_scale(scratch->absorbed[i], spec->latent.width, op->kv_scales, KV_SCALE_KEY);
         Matrix values = expansion_rows(op, head, spec->latent.key_width, spec->latent.value_width);
         context->routines->dot_rows(float_row(op->out, row) + (size_t)head * values.rows, scratch->absorbed[i],
                                     &values);

@@ -20,6 +20,8 @@ static void raise_to(size_t &need, size_t bytes)
 static bool admit_attention(Executor &executor, const BackendConfig &config, const AttentionSpec &spec,
                             WorkspaceNeeds &needs, Error *error)
 {
+    if (dtype_is_fp8(spec.kv_dtype))
+        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend has no 8-bit KV cache.");
     if (!attention_admit(executor.attention, executor.context, config, spec, error))
         return false;
     raise_to(needs.attention_bytes, attention_workspace_bytes(executor.attention));

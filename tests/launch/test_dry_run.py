@@ -108,6 +108,11 @@ def test_a_model_that_does_not_fit_is_said_not_to(deepseek):
     assert [row[-1] for row in ranks] == [0] * 16
 
 
+def test_an_eight_bit_cache_halves_a_token(deepseek):
+    _, ranks = plan(deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 140, "--kv-cache-dtype", "fp8_e4m3")
+    assert {row[5] for row in ranks} == {61 * 576 + 4}
+
+
 def test_a_split_that_cuts_a_group_is_refused(deepseek):
     result = sluice_serve(deepseek, "--dry-run", "--dry-run-gpu-gib", 80, "--tp", 32)
     assert result.returncode != 0

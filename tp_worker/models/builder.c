@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "common/arithmetic.h"
+#include "tp_worker/models/quantizing.h"
 
 enum {
     WIDTH_MULTIPLE = 8,
@@ -237,6 +238,13 @@ const Tensor *rope_angles(Builder *b, int32_t head_width, const float *frequenci
     return angles.out;
 }
 
+static AttentionSpec with_kv_dtype(const Builder *b, AttentionSpec spec)
+{
+    DType asked = b->model->manifest.quantization.kv_dtype;
+    spec.kv_dtype = dtype_is_fp8(asked) ? asked : spec.kv_dtype;
+    return spec;
+}
+
 const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude)
 {
     if (!b->placement.is_draft)
@@ -244,7 +252,7 @@ const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencie
     if (b->placement.guess_table)
         add(b, (Op){OP_GUESS, "place_guesses", .guess = {GUESS_PLACE, .table = b->placement.guess_table}});
     const Tensor *angles = rope_angles(b, spec.head_width, frequencies, amplitude);
-    add(b, (Op){OP_PLAN_ATTENTION, "plan_attention", .plan_attention = spec});
+    add(b, (Op){OP_PLAN_ATTENTION, "plan_attention", .plan_attention = with_kv_dtype(b, spec)});
     return angles;
 }
 
@@ -416,6 +424,8 @@ static const Tensor *add_pool(Builder *b, DType dtype, int32_t token_values)
 
 const Tensor *attend(Builder *b, AttentionOp attention)
 {
+    attention.spec = with_kv_dtype(b, attention.spec);
+    attention.kv_scales = declare_kv_scales(b->model, b->scope);
     const AttentionSpec *spec = &attention.spec;
     attention.kv = add_pool(b, spec->kv_dtype, 2 * spec->kv_heads * spec->head_width);
     attention.out = activation(b, spec->query_heads * spec->head_width);
@@ -425,6 +435,8 @@ const Tensor *attend(Builder *b, AttentionOp attention)
 
 const Tensor *attend_latent(Builder *b, LatentAttentionOp attention)
 {
+    attention.spec = with_kv_dtype(b, attention.spec);
+    attention.kv_scales = declare_kv_scales(b->model, b->scope);
     const AttentionSpec *spec = &attention.spec;
     attention.kv = add_pool(b, spec->kv_dtype, latent_entry_width(spec));
     attention.out = activation(b, spec->query_heads * spec->latent.value_width);

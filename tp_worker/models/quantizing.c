@@ -47,3 +47,33 @@ void model_quantize(Model *model)
     if (config->quantizes_head)
         mark_head(&model->manifest, program_head(model->program));
 }
+
+const Tensor *declare_kv_scales(Model *model, const char *scope)
+{
+    static const float ONES[KV_SCALE_COUNT] = {1, 1};
+    static const struct {
+        const char *name;
+        KvScale place;
+    } STORED[] = {
+        {"k_scale", KV_SCALE_KEY},   {"k_proj.k_scale", KV_SCALE_KEY},   {"kv_scale", KV_SCALE_KEY},
+        {"v_scale", KV_SCALE_VALUE}, {"v_proj.v_scale", KV_SCALE_VALUE}, {"kv_scale", KV_SCALE_VALUE},
+    };
+    Manifest *manifest = &model->manifest;
+    if (!dtype_is_fp8(manifest->quantization.kv_dtype))
+        return NULL;
+    Tensor *scales = program_tensor(model->program, DTYPE_F32, 1, KV_SCALE_COUNT);
+    array_push(&manifest->weights, (Weight){scales, .constant = ONES});
+    for (size_t i = 0; i < COUNT_OF(STORED); i++)
+        array_push(&manifest->slices,
+                   (WeightSlice){.name = arena_format(&manifest->arena, "%sself_attn.%s", scope, STORED[i].name),
+                                 .is_vector = true,
+                                 .is_optional_scale = true,
+                                 .stored_rows = 1,
+                                 .stored_columns = 1,
+                                 .rows = {0, 1},
+                                 .columns = {0, 1},
+                                 .target = scales,
+                                 .target_row = STORED[i].place,
+                                 .target_columns = 1});
+    return scales;
+}

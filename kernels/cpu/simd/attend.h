@@ -228,7 +228,7 @@ static void attend(const KvHead *head, const Query *queries, int32_t count, Atte
         if (!seen)
             continue;
         Block block = {head, queries, scratch, stride, first, MIN(ATTEND_BLOCK_TOKENS, kv_length - first), lowest};
-        WITH_DTYPE(head->dtype, widen_block, &block, kv_length);
+        WITH_KV_DTYPE(head->dtype, widen_block, &block, kv_length);
         attend_block(&block, count);
     }
     for (int32_t i = 0; i < count; i++) {

@@ -13,6 +13,11 @@
      : (dtype) == DTYPE_F16 ? function(__VA_ARGS__, DTYPE_F16)  \
                             : function(__VA_ARGS__, DTYPE_F32))
 
+#define WITH_KV_DTYPE(dtype, function, ...)                      \
+    ((dtype) == DTYPE_E4M3   ? function(__VA_ARGS__, DTYPE_E4M3) \
+     : (dtype) == DTYPE_E5M2 ? function(__VA_ARGS__, DTYPE_E5M2) \
+                             : WITH_DTYPE(dtype, function, __VA_ARGS__))
+
 INLINE Vector splat(float value)
 {
     return value - (Vector){0};
@@ -57,6 +62,12 @@ INLINE Vector load_e4m3_as_half(const void *from)
 
 INLINE Vector load_as(const void *from, DType dtype)
 {
+    if (dtype == DTYPE_E4M3)
+        return load_e4m3_as_half(from) * (float)E4M3_FROM_HALF;
+    if (dtype == DTYPE_E5M2) {
+        Shorts halves = load_bytes_as_shorts(from) * 256;
+        return load_f16(&halves);
+    }
     return dtype == DTYPE_BF16 ? (Vector)(load_shorts(from) << 16) : dtype == DTYPE_F16 ? load_f16(from) : load(from);
 }
 

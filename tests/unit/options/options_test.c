@@ -112,7 +112,7 @@ static void mistakes_name_their_cause(void **state)
         {"--max-total-tokens 9999999999999999M", "must be an integer"},
         {"--mem-fraction-static nan", "must be a number"},
         {"--dtype int8", "bfloat16"},
-        {"--kv-cache-dtype fp8_e4m3", "--kv-cache-dtype does not support"},
+        {"--kv-cache-dtype nvfp4", "--kv-cache-dtype does not support"},
         {"--enable-metrics=2", "switch"},
         {"--json-model-override-args [1]", "JSON object"},
         {"--quantization bitsandbytes", "--quantization does not support"},
