@@ -1,4 +1,4 @@
-sluice_library(sluice_common FOLDERS options USES PkgConfig::json PkgConfig::yaml Threads::Threads m)
+sluice_library(sluice_common FOLDERS options USES PkgConfig::json PkgConfig::xxhash PkgConfig::yaml Threads::Threads m)
 target_compile_definitions(sluice_common PUBLIC SLUICE_VERSION="${PROJECT_VERSION}")
 
 # The tuned tiles are built in, so that the program needs no file beside it.

@@ -82,6 +82,17 @@ typedef struct {
     int32_t speculative_ngram_max_match_window_size;
     bool speculative_fixed_depth;
 
+    /* Adapters and training. lora_options.h reads the two lists, which are JSON arrays. */
+    bool enable_lora; /* also set by lora_paths */
+    const char *lora_paths;
+    const char *lora_target_modules;
+    int32_t max_loras_per_batch;
+    int32_t max_loaded_loras;
+    int32_t max_lora_rank;
+    const char *lora_eviction_policy; /* lru, fifo */
+    bool enable_memory_saver;
+    bool enable_weights_cpu_backup;
+
     /* Device */
     const char *device;                    /* auto, cuda, cpu */
     const char *attention_backend;         /* NULL picks the fastest that can serve the model */

@@ -61,6 +61,12 @@ struct Backend {
     void *(*allocate_exchanged)(Backend *backend, size_t bytes, Error *error);
     void (*release)(Backend *backend, void *device_or_staging);
 
+    /* A block whose memory can be given back, and taken again zeroed, at the same address. It lasts until `destroy`.
+     * No queued work may use it while it is vacant. A failure of `occupy` leaves it vacant, and does no other harm. */
+    void *(*allocate_vacatable)(Backend *backend, size_t bytes, Error *error);
+    bool (*vacate)(Backend *backend, void *block, Error *error);
+    bool (*occupy)(Backend *backend, void *block, Error *error);
+
     /* Copies at once, outside the queue. Any thread may call it, but not during `capture`. */
     bool (*store)(Backend *backend, void *device, const void *staging, size_t bytes, Error *error);
 

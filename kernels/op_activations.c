@@ -36,6 +36,16 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         visit(visitor, &op->linear.out);
         visit_update(visitor, &op->linear.update);
         break;
+    case OP_PLAN_ADAPTERS:
+        visit(visitor, &op->plan_adapters.plan);
+        break;
+    case OP_LOW_RANK:
+        visit(visitor, &op->low_rank.plan);
+        visit(visitor, &op->low_rank.in);
+        visit(visitor, &op->low_rank.narrow);
+        visit(visitor, &op->low_rank.sums);
+        visit(visitor, &op->low_rank.out);
+        break;
     case OP_EXPERTS:
         visit_normed(visitor, &op->experts.in);
         visit(visitor, &op->experts.logits);

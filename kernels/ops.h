@@ -14,6 +14,7 @@
 #include "common/mask_rules.h"
 #include "kernels/encoder_ops.h"
 #include "kernels/guess.h"
+#include "kernels/low_rank.h"
 #include "kernels/pointwise.h"
 #include "kernels/tensor.h"
 
@@ -82,6 +83,35 @@ typedef struct {
     const Tensor *in;
     const Tensor *out;
 } PointwiseOp;
+
+/* Finds the adapter of each row, once a step. What `plan` holds is between this op and OP_LOW_RANK. Both tensors hold
+ * int32_t values under the name of f32. */
+typedef struct {
+    const Tensor *slot_adapters; /* [1][slots]: an adapter slot, or NO_ADAPTER */
+    int32_t adapter_slots;
+    const Tensor *plan; /* [rows][LOW_RANK_PLAN_COLUMNS] */
+} PlanAdaptersOp;
+
+/* One projection among a product's outputs. */
+typedef struct {
+    const Tensor *slots; /* a row for each adapter slot, as low_rank.h lays it out; it has the activations' dtype */
+    int32_t first_output;
+    int32_t outputs;
+} LowRankPart;
+
+/* LoRA: each part of a row's `sums` grows by scale * (in * A^T) * B^T, with the row's own adapter. With LINEAR_STORE
+ * that is done in place. With a gated epilogue the result goes to `out`, for the rows without an adapter too. */
+typedef struct {
+    const Tensor *plan;
+    int32_t adapter_slots;
+    const Tensor *in; /* finished, and a multiple of 8 wide */
+    LowRankPart parts[LOW_RANK_PARTS_MAX];
+    int32_t part_count;
+    const Tensor *narrow; /* f32 [rows][part_count * the largest rank], to work in */
+    const Tensor *sums;
+    LinearEpilogue epilogue;
+    const Tensor *out;
+} LowRankOp;
 
 /* A mixture of experts, each of which is down(silu(gate(in)) * up(in)). y is `addend`, plus the shared experts, plus
  * the weighted sum of those chosen experts that this rank holds. Both widths are multiples of 8. */
@@ -268,6 +298,8 @@ typedef enum {
     OP_STORE_KV,
     OP_RANGE_ATTENTION,
     OP_POOL,
+    OP_PLAN_ADAPTERS,
+    OP_LOW_RANK,
     OP_KIND_COUNT,
 } OpKind;
 
@@ -291,6 +323,8 @@ typedef struct {
         const Tensor *all_reduce;
         AllGatherOp all_gather;
         ExchangeOp exchange;
+        PlanAdaptersOp plan_adapters;
+        LowRankOp low_rank;
         TakeRowsOp take_rows;
         LayerNormOp layer_norm;
         ActivateOp activate;

@@ -91,7 +91,7 @@ void admission_gather(Admission *admission)
     if (!request || (!shard->free_slots.count && !find_outranked(shard, request)))
         return;
     for (; request && admission->candidate_count < ADMISSION_CANDIDATES_MAX; request = TAILQ_NEXT(request, queue_entry))
-        if (!state_awaits_grammar(request))
+        if (!state_awaits_grammar(request) && (!request->adapter || adapters_admit(shard->scheduler, request)))
             admission->candidates[admission->candidate_count++] = request;
     if (strcmp(shard->scheduler->options->schedule_policy, "lpm") == 0)
         order_by_hit(admission);

@@ -17,7 +17,7 @@ static void start_flush(Scheduler *scheduler, const Pb__Control *control)
         unfinished_count += shard->unfinished_count;
         waiting_count += shard->waiting_count;
     }
-    if (unfinished_count)
+    if (unfinished_count > (scheduler->upkeep.is_paused ? waiting_count : 0))
         refuse(scheduler, control,
                arena_format(&scheduler->outbox.arena, "The cache was not flushed: %d running and %d waiting.",
                             unfinished_count - waiting_count, waiting_count));
@@ -91,6 +91,12 @@ void controls_take(Scheduler *scheduler, const Pb__Control *control)
         break;
     case PB__CONTROL__KIND__SHUT_DOWN:
         shut_down(scheduler);
+        break;
+    case PB__CONTROL__KIND__PAUSE:
+    case PB__CONTROL__KIND__RETRACT:
+    case PB__CONTROL__KIND__CONTINUE:
+    case PB__CONTROL__KIND__UPKEEP:
+        upkeep_take_control(scheduler, control);
         break;
     default:
         refuse(scheduler, control, "The scheduler does not know this command.");

@@ -3,6 +3,32 @@
 #include "common/arithmetic.h"
 #include "proto/message.h"
 
+/* It begins every salt, and has one length, so no client's salt can pass for another adapter's or epoch's. */
+typedef struct {
+    uint64_t epoch;
+    uint64_t adapter_id;
+} SaltHeader;
+
+static Text make_salt(Arena *arena, const Pb__Submit *submit)
+{
+    SaltHeader *header = arena_allocate(arena, 1, sizeof *header + submit->cache_salt.len);
+    header->adapter_id = submit->adapter_id;
+    if (submit->cache_salt.len)
+        memcpy(header + 1, submit->cache_salt.data, submit->cache_salt.len);
+    return (Text){(const char *)header, sizeof *header + submit->cache_salt.len};
+}
+
+void request_set_epoch(Request *request, uint64_t epoch)
+{
+    ((SaltHeader *)request->salt.bytes)->epoch = epoch;
+    request->estimate_expiry_ns = 0;
+}
+
+Text request_client_salt(const Request *request)
+{
+    return text_slice(request->salt, sizeof(SaltHeader), request->salt.length);
+}
+
 /* A stop token outside the vocabulary is never drawn, so it is dropped, and the workers can index by the rest. */
 static Pb__Sampling *copy_sampling(Arena *arena, Pb__Sampling sampling, int32_t vocabulary_size)
 {
@@ -34,7 +60,7 @@ Request *request_create(const Pb__Submit *submit, int32_t vocabulary_size)
     request->max_new_tokens = submit->max_new_tokens;
     request->tokens.items = memory_copy(submit->prompt, submit->n_prompt * sizeof *submit->prompt);
     request->tokens.count = request->tokens.capacity = submit->n_prompt;
-    request->salt = arena_text(&request->arena, (Text){(const char *)submit->cache_salt.data, submit->cache_salt.len});
+    request->salt = make_salt(&request->arena, submit);
     request->sampling = copy_sampling(&request->arena, *submit->sampling, vocabulary_size);
     request->scoring = submit->scoring ? message_copy(&request->arena, &submit->scoring->base) : NULL;
     request->has_grammar = submit->sampling->grammar != NULL;

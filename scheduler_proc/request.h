@@ -19,6 +19,7 @@ typedef enum {
     REQUEST_DONE,     /* finished, and holds nothing; it lingers only while ranks still prepare its grammar */
 } RequestState;
 
+typedef struct Adapter Adapter;
 typedef struct Request Request;
 typedef struct Shard Shard;
 
@@ -32,7 +33,8 @@ struct Request {
     ARRAY(int32_t) tokens;
     int32_t prompt_tokens;
     int32_t max_new_tokens;
-    Text salt;
+    Adapter *adapter;       /* or NULL */
+    Text salt;              /* the weights that compute its KV, and then the client's salt */
     Pb__Sampling *sampling; /* without the grammar */
     Pb__Scoring *scoring;   /* or NULL */
     bool has_grammar;
@@ -72,6 +74,11 @@ struct Request {
 /* `submit` must have passed submit_check. Nothing of it is borrowed. */
 Request *request_create(const Pb__Submit *submit, int32_t vocabulary_size);
 void request_destroy(Request *request);
+
+/* Keys its KV by this epoch of the base weights. It must hold no pages. */
+void request_set_epoch(Request *request, uint64_t epoch);
+/* The part of the salt that means the same on another server. */
+Text request_client_salt(const Request *request);
 
 /* The last token needs no row of its own, unless it is the prompt's. */
 static inline int32_t request_row_limit(const Request *request)

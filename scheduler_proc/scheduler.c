@@ -51,6 +51,8 @@ Scheduler *scheduler_create(const Options *options, const Pb__Capacity *capacity
         .request_tokens_max = (int32_t)MIN(pool_tokens, capacity->context_tokens),
         .guess_policy = {speculation_of(options), .is_fixed = options->speculative_fixed_depth},
         .shards = NEW_ARRAY(Shard, options_shard_count(options)),
+        .adapters = adapters_make(options),
+        .weights_fingerprint = capacity->weights_fingerprint,
     };
     for (int32_t number = 0; number < scheduler->layout.shard_count; number++)
         start_shard(scheduler, number, capacity);
@@ -65,6 +67,8 @@ void scheduler_destroy(Scheduler *scheduler)
         release_shard(shard);
     request_table_release(&scheduler->requests);
     outbox_release(&scheduler->outbox);
+    upkeep_release(&scheduler->upkeep);
+    adapters_release(&scheduler->adapters);
     free(scheduler->shards);
     free(scheduler->pending_flushes.items);
     free(scheduler->profile.failure);
@@ -118,7 +122,13 @@ static bool take_submit(Scheduler *scheduler, const Pb__Submit *submit, Error *e
         outbox_add_refusal(&scheduler->outbox, submit->id, fault.message);
         return true;
     }
+    Adapter *adapter = adapters_find(&scheduler->adapters, submit->adapter_id);
+    if (submit->adapter_id && !adapter) {
+        outbox_add_refusal(&scheduler->outbox, submit->id, "The request's adapter has been unloaded.");
+        return true;
+    }
     Request *request = request_create(submit, scheduler->vocabulary_size);
+    request->adapter = adapter;
     request->priority = priority_of(scheduler->options, submit);
     state_accept(&scheduler->shards[submit->shard], request);
     if (request->has_grammar)
@@ -168,6 +178,8 @@ bool scheduler_take_from_worker(Scheduler *scheduler, int32_t rank, const Pb__Fr
     if (message->hello || message->has_started)
         return error_set(error, ERROR_SYSTEM, "Rank %d began its handshake again.", rank);
     if (message->step_result && !results_take(scheduler, rank, message->step_result, error))
+        return false;
+    if (message->upkeep_done && !upkeep_take_done(scheduler, rank, message->upkeep_done, error))
         return false;
     for (size_t i = 0; i < message->n_done; i++) {
         const Pb__Done *done = message->done[i];
@@ -231,6 +243,7 @@ static void issue_steps(Scheduler *scheduler)
     uint64_t depth = scheduler->options->disable_overlap_schedule ? 1 : STEPS_IN_FLIGHT_MAX;
     if (steps_in_flight(scheduler) == depth)
         return;
+    adapters_arrange(scheduler);
     while (issue_step(scheduler) && steps_in_flight(scheduler) < depth)
         continue;
     /* Only here, so that no request is turned away before it has had a chance to start. */
@@ -289,7 +302,8 @@ bool scheduler_advance(Scheduler *scheduler, int64_t now_ns, Error *error)
     scheduler->now_ns = now_ns;
     if (scheduler->has_shut_down)
         return true;
-    if (controls_complete_flushes(scheduler))
+    bool may_issue = upkeep_advance(scheduler);
+    if (controls_complete_flushes(scheduler) && may_issue)
         issue_steps(scheduler);
     report_to_front(scheduler);
     return check_watchdog(scheduler, error);

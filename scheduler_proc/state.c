@@ -50,6 +50,9 @@ void state_accept(Shard *shard, Request *request)
     request->arrival_number = shard->scheduler->arrival_count++;
     request->arrival_ns = shard->scheduler->now_ns;
     shard->unfinished_count++;
+    request_set_epoch(request, shard->scheduler->weights_epoch);
+    if (request->adapter)
+        request->adapter->request_count++;
     request_table_add(&shard->scheduler->requests, request);
     start_waiting(shard, request);
 }
@@ -61,6 +64,8 @@ void state_start(Shard *shard, Request *request, PrefixMatch match)
     array_push(&shard->scheduler->outbox.started, request->id);
     enqueue(&shard->running, request);
     request->slot = shard->free_slots.items[--shard->free_slots.count];
+    if (request->adapter)
+        adapters_note_start(&shard->scheduler->adapters, request);
     request->admitted_tokens = request_known_tokens(request);
     request->issued_rows = match.page_count * shard->scheduler->page_tokens;
 
@@ -90,6 +95,8 @@ static void give_up_slot(Shard *shard, Request *request)
     int32_t written = MIN(request->issued_rows, request_known_tokens(request));
     page_pool_release(shard->pool, &request->table, request_prefix(request, written));
     array_push(&shard->free_slots, request->slot);
+    if (request->adapter)
+        adapters_note_stop(&shard->scheduler->adapters, request);
     shard->draining_count--;
     shard->load_has_changed = true;
 }
@@ -102,6 +109,8 @@ static void forget(Shard *shard, Request *request)
         message.n_released_grammars = 1;
         state_tell_shard(shard, &message);
     }
+    if (request->adapter)
+        adapters_note_end(shard->scheduler, request);
     request_table_remove(&shard->scheduler->requests, request);
 }
 

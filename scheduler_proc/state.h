@@ -10,10 +10,12 @@
 #pragma once
 
 #include "dp_attention/layout.h"
+#include "scheduler_proc/adapters.h"
 #include "scheduler_proc/outbox.h"
 #include "scheduler_proc/request_table.h"
 #include "scheduler_proc/scheduler.h"
 #include "scheduler_proc/step.h"
+#include "scheduler_proc/upkeep.h"
 
 /* Ordered by priority, then by arrival. */
 typedef TAILQ_HEAD(RequestQueue, Request) RequestQueue;
@@ -75,6 +77,10 @@ struct Scheduler {
 
     ARRAY(uint64_t) pending_flushes; /* control ids */
     ProfileCall profile;
+    Upkeep upkeep;
+    Adapters adapters;
+    uint64_t weights_epoch; /* counts the updates */
+    uint64_t weights_fingerprint;
     bool has_shut_down;
 
     Outbox outbox;

@@ -1,5 +1,7 @@
 #include "scheduler_proc/step.h"
 
+#include "scheduler_proc/adapters.h"
+
 void step_begin(Step *step, uint64_t number)
 {
     step->number = number;
@@ -43,6 +45,8 @@ void step_add_admission(Step *step, const Request *request)
     admission->prompt_tokens = request->prompt_tokens;
     admission->sampling = request->sampling;
     admission->scoring = request_remaining_scoring(request, &step->message_arena);
+    admission->has_adapter_slot = request->adapter != NULL;
+    admission->adapter_slot = request->adapter ? request->adapter->slot : NO_ADAPTER_SLOT;
     if (request->has_grammar) {
         admission->has_grammar_id = true;
         admission->grammar_id = request->id;

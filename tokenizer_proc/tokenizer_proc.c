@@ -8,6 +8,7 @@
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
+#include "common/lora_options.h"
 #include "common/notice.h"
 #include "tokenizer_proc/api/failure.h"
 #include "tokenizer_proc/api/parameters.h"
@@ -36,6 +37,7 @@ typedef struct {
     Job load_job;
     Error load_error;
     int missing_parts; /* of the two that load side by side: the model's text tools and the engine */
+    size_t missing_adapters;
 
     Arena warm_up_arena;
     Request warm_up_request;
@@ -57,6 +59,8 @@ static void begin_stopping(Process *process, struct timeval deadline)
     if (process->service.state == SERVICE_SERVING)
         process->service.state = SERVICE_DRAINING;
     evtimer_add(process->on_deadline, &deadline);
+    if (process->service.steward)
+        steward_wind_down(process->service.steward);
     stop_if_idle(process);
 }
 
@@ -153,6 +157,44 @@ static bool start_warm_up(Process *process, Error *error)
            generation_start(process->warm_up, process->service.generator, clock_now_ns(), on_warmed_up, process, error);
 }
 
+static void warm_up(Process *process)
+{
+    Error error;
+    if (process->model.options->skip_server_warmup)
+        begin_serving(process);
+    else if (!start_warm_up(process, &error))
+        fail(process, &error);
+}
+
+static void on_adapter_loaded(void *context, const char *refusal)
+{
+    Process *process = context;
+    if (process->is_stopping)
+        return;
+    if (refusal) {
+        Error error;
+        error_write(&error, ERROR_BAD_REQUEST, "--lora-paths: %s", refusal);
+        fail(process, &error);
+    } else if (--process->missing_adapters == 0) {
+        warm_up(process);
+    }
+}
+
+static void load_adapters(Process *process)
+{
+    Arena arena = {0};
+    LoraPaths paths = lora_options_paths(process->service.options, &arena);
+    process->missing_adapters = paths.count;
+    for (const LoraPath *path = paths.items; path < paths.items + paths.count; path++) {
+        Change change = {CHANGE_LOAD_ADAPTER, .folder = path->folder, .adapter_name = path->name,
+                         .is_pinned = path->is_pinned};
+        steward_request(process->service.steward, &change, on_adapter_loaded, process);
+    }
+    arena_release(&arena);
+    if (paths.count == 0)
+        warm_up(process);
+}
+
 static void on_part_ready(void *context)
 {
     Process *process = context;
@@ -163,12 +205,9 @@ static void on_part_ready(void *context)
     for (int32_t i = 0; i < model->replica_count; i++)
         model->request_tokens_max =
             MIN(model->request_tokens_max, engine_replica(process->service.engine, i)->request_tokens_max);
-
-    Error error;
-    if (model->options->skip_server_warmup)
-        begin_serving(process);
-    else if (!start_warm_up(process, &error))
-        fail(process, &error);
+    process->service.ledger.weights_fingerprint =
+        engine_replica(process->service.engine, 0)->capacity.weights_fingerprint;
+    load_adapters(process);
 }
 
 static void load_model(void *context)
@@ -227,6 +266,7 @@ static bool open_process(Process *process, const Options *options, Error *error)
     process->on_deadline = evtimer_new(service->loop, on_deadline, process);
     CHECK(process->on_signal && process->on_deadline && event_add(process->on_signal, NULL) == 0);
     service->responses = response_store_create();
+    service->ledger = ledger_make(options);
     service->quick_work = work_pool_create(service->loop, QUICK_THREADS);
     service->bulk_work = work_pool_create(service->loop, BULK_THREADS);
 
@@ -235,7 +275,9 @@ static bool open_process(Process *process, const Options *options, Error *error)
                                     (EngineHandler){.ready = on_part_ready, .failed = fail, .context = process}, error);
     if (!service->engine)
         return false;
-    service->generator = generator_create(service->loop, service->engine, options);
+    service->generator = generator_create(service->loop, service->engine, &service->ledger, options);
+    service->steward = steward_create(&(StewardConfig){options, service->loop, service->engine, service->generator,
+                                                       service->bulk_work, &service->ledger});
     HttpHandler handler = {.request = on_request,
                            .idle = stop_if_idle,
                            .context = process,
@@ -257,6 +299,8 @@ static void close_process(Process *process)
     HttpServer *http = process->http;
     process->http = NULL;
     http_server_destroy(http);
+    if (service->steward)
+        steward_stop(service->steward);
     work_pool_destroy(service->quick_work);
     work_pool_destroy(service->bulk_work);
     end_warm_up(process);
@@ -265,7 +309,9 @@ static void close_process(Process *process)
             engine_shut_down(service->engine);
         engine_destroy(service->engine);
         generator_destroy(service->generator);
+        steward_destroy(service->steward);
     }
+    ledger_release(&service->ledger);
     response_store_destroy(service->responses);
     served_model_release(&process->model);
     event_free(process->on_deadline);

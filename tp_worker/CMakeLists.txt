@@ -1,3 +1,3 @@
 add_subdirectory(grammar)
-sluice_library(sluice_tp_worker FOLDERS models speculate step weights
-               USES sluice_dp_attention sluice_grammar sluice_kernels sluice_proto sluice_common)
+sluice_library(sluice_tp_worker FOLDERS adapters upkeep models speculate step weights
+               USES sluice_dp_attention sluice_grammar sluice_kernels sluice_proto sluice_common PkgConfig::pcre2)

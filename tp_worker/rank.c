@@ -4,6 +4,7 @@
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
+#include "common/fingerprint.h"
 #include "tp_worker/digest.h"
 
 enum {
@@ -82,16 +83,18 @@ bool rank_record(Rank *rank, Error *error)
     DraftSource draft = {policy->options, &rank->config, policy->topology->model_folder,
                          policy->topology->draft_folder};
     if (!memory_plan_limits(policy, rank->use.total_bytes, &placement.limits, error) ||
-        !speculator_start(speculator, &draft, &placement, error))
+        !speculator_start(speculator, &draft, &placement, error) ||
+        !adapter_store_plan(policy->options, &placement.adapters, error))
         return false;
     model_record(&rank->model, &rank->config, &placement);
+    placement.adapters = (AdapterLimits){0}; /* a draft only guesses, and does so without them */
     speculator_record(speculator, &rank->model, &placement);
     rank->buffers = step_buffers_plan(&placement.limits, rank->config.vocabulary_size, rank->model.second_half_row,
                                       speculator->table.branches > 1);
     rank->activation_bytes = program_plan(rank->model.program);
     rank->use.weight_bytes = weight_bytes(rank);
-    rank->use.working_bytes =
-        rank->activation_bytes + rank->buffers.device_bytes + speculator_working_bytes(speculator);
+    rank->use.working_bytes = rank->activation_bytes + rank->buffers.device_bytes +
+                              adapter_sites_bytes(&rank->model.adapters) + speculator_working_bytes(speculator);
     rank->use.page_bytes = model_page_bytes(&rank->model) + placement.limits.page_tokens * sizeof(int32_t);
     return true;
 }
@@ -108,25 +111,33 @@ static bool open_checkpoint(Rank *rank, Error *error)
     return rank->checkpoint != NULL;
 }
 
-/* Loading is brief, so it may use this worker's share of all the cores, whatever --cpu-threads says. */
-static int32_t loading_cores(const Topology *topology)
+int32_t rank_loading_cores(const Rank *rank)
 {
+    const Topology *topology = rank->policy.topology;
     cpu_set_t cores;
     int32_t count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
     return MAX(count / MAX(topology->host_shares, 1), topology->thread_count);
+}
+
+/* For the weights and the KV pool. */
+static char *allocate_block(const Rank *rank, size_t bytes, Error *error)
+{
+    Backend *backend = rank->backend;
+    return (rank->policy.options->enable_memory_saver ? backend->allocate_vacatable : backend->allocate)(backend, bytes,
+                                                                                                         error);
 }
 
 static bool start_loading(Rank *rank, Error *error)
 {
     Backend *backend = rank->backend;
     rank->load_start_ns = clock_now_ns();
-    void *block = backend->allocate(backend, manifest_bytes(&rank->model.manifest), error);
-    if (!block)
+    rank->weight_block = allocate_block(rank, manifest_bytes(&rank->model.manifest), error);
+    if (!rank->weight_block)
         return error_prefix(error, "The weights do not fit on %s (a larger --tp splits them)", backend->info.name);
-    manifest_bind(&rank->model.manifest, block);
-    rank->loader =
-        loader_start(backend, &rank->model.manifest, rank->checkpoint, loading_cores(rank->policy.topology), error);
-    return rank->loader != NULL;
+    manifest_bind(&rank->model.manifest, rank->weight_block);
+    rank->loader = loader_start(backend, &rank->model.manifest, rank->checkpoint, rank_loading_cores(rank), error);
+    return rank->loader && (!rank->checkpoint || fingerprint_checkpoint(rank->policy.topology->model_folder,
+                                                                        &rank->weights_fingerprint, error));
 }
 
 static bool take_working_memory(Rank *rank, Error *error)
@@ -137,6 +148,8 @@ static bool take_working_memory(Rank *rank, Error *error)
     if (!block || !step_buffers_allocate(&rank->buffers, backend, hidden_states, error))
         return error_prefix(error, "No room to work in (lower --chunked-prefill-size or --max-running-requests)");
     program_bind(rank->model.program, block);
+    if (rank->model.adapters.plan && !(rank->adapters = adapter_store_create(backend, &rank->model.adapters, error)))
+        return false;
     if (!speculator_allocate(&rank->speculator, backend, &rank->buffers, error))
         return false;
     rank->use.working_bytes += backend->info.workspace_bytes;
@@ -170,7 +183,7 @@ static bool make_pool(Rank *rank, Error *error)
 {
     size_t layer_count = rank->model.kv_pools.count;
     size_t bytes = rank->page_count * rank->use.page_bytes + layer_count * TENSOR_ALIGNMENT;
-    char *next = rank->backend->allocate(rank->backend, bytes, error);
+    char *next = rank->pool_block = allocate_block(rank, bytes, error);
     if (!next)
         return error_prefix(error, "The KV cache does not fit (lower --mem-fraction-static)");
     for (size_t i = 0; i < layer_count; i++) {
@@ -209,6 +222,7 @@ bool rank_complete(Rank *rank, int32_t page_count, Error *error)
 void rank_close(Rank *rank)
 {
     loader_cancel(rank->loader);
+    adapter_store_destroy(rank->adapters);
     checkpoint_close(rank->checkpoint);
     speculator_release(&rank->speculator);
     if (rank->backend)
@@ -250,6 +264,7 @@ Pb__Capacity rank_capacity(const Rank *rank)
     capacity.weight_bytes = rank->use.weight_bytes;
     capacity.page_bytes = rank->use.page_bytes;
     capacity.working_bytes = rank->use.working_bytes;
+    capacity.weights_fingerprint = rank->weights_fingerprint;
     return capacity;
 }
 

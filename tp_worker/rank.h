@@ -4,6 +4,7 @@
 
 #include "dp_attention/layout.h"
 #include "proto/request.pb-c.h"
+#include "tp_worker/adapters/adapter_store.h"
 #include "tp_worker/memory_plan.h"
 #include "tp_worker/models/model.h"
 #include "tp_worker/speculate/speculator.h"
@@ -18,6 +19,11 @@ typedef struct {
     StepBuffers buffers;
     Speculator speculator;
     int32_t page_count; /* the most that fit, and after rank_complete what the pool has */
+
+    AdapterStore *adapters; /* NULL without LoRA */
+    char *weight_block;
+    char *pool_block;
+    uint64_t weights_fingerprint; /* of those that it started with */
 
     MemoryPolicy policy;
     MemoryUse use;
@@ -43,6 +49,9 @@ bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Op
 /* Makes the pool, and waits for the weights. */
 bool rank_complete(Rank *rank, int32_t page_count, Error *error);
 void rank_close(Rank *rank);
+
+/* Loading is brief, so it may use this worker's share of all the cores, whatever --cpu-threads says. */
+int32_t rank_loading_cores(const Rank *rank);
 
 Layout rank_layout(const Rank *rank);
 /* Its strings are borrowed from the rank. */

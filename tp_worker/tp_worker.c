@@ -6,6 +6,7 @@
 #include "proto/link.h"
 #include "tp_worker/rank.h"
 #include "tp_worker/step/runner.h"
+#include "tp_worker/upkeep/caretaker.h"
 
 enum {
     GRAMMAR_SECONDS_MAX = 30,
@@ -13,6 +14,8 @@ enum {
 
 /* How often an idle worker makes sure that its scheduler is still there. */
 #define IDLE_WAIT_NS NS_PER_SECOND
+/* And how often it looks in on work in the background. */
+#define ERRAND_WAIT_NS NS_PER_MS
 
 typedef struct {
     const Options *options;
@@ -23,13 +26,15 @@ typedef struct {
     Layout layout;
     Grammars *grammars;
     Trace *trace;
-    Runner *runner; /* NULL until Start */
+    Runner *runner; /* NULL until Start, like the next */
+    Caretaker *caretaker;
     int32_t pending_grammars;
     bool is_done;
 } Worker;
 
-static bool tell_scheduler(Worker *worker, const Pb__FromWorker *message, Error *error)
+static bool tell_scheduler(void *context, const Pb__FromWorker *message, Error *error)
 {
+    Worker *worker = context;
     return link_send(worker->link, LINK_BINDER, &message->base, error);
 }
 
@@ -98,6 +103,7 @@ static bool start(Worker *worker, const Pb__Start *order, Error *error)
     worker->runner = runner_create(&config, error);
     if (!worker->runner)
         return false;
+    worker->caretaker = caretaker_create(rank, tell_scheduler, worker);
     if (rank->backend->capture && worker->topology->rank == 0)
         log_info("Warmed up%s in %.2f s", config.layout.decode_rows ? " and captured graphs" : "",
                  clock_seconds_since(start_ns));
@@ -141,6 +147,12 @@ static bool profile(Worker *worker, const Pb__Profile *order, Error *error)
     return send_done(worker, NULL, ok ? NULL : &refusal, error);
 }
 
+static bool launch_step(Worker *worker, const Pb__Step *step, Error *error)
+{
+    AdapterStore *adapters = worker->rank.adapters;
+    return (!adapters || adapter_store_admit(adapters, step, error)) && runner_launch(worker->runner, step, error);
+}
+
 static bool obey(Worker *worker, const Pb__ToWorker *message, Error *error)
 {
     if (message->shut_down) {
@@ -153,7 +165,9 @@ static bool obey(Worker *worker, const Pb__ToWorker *message, Error *error)
         return false;
     for (size_t i = 0; i < message->n_prepares; i++)
         prepare_grammar(worker, message->prepares[i]);
-    if (message->step && !runner_launch(worker->runner, message->step, error))
+    if (message->upkeep && !caretaker_obey(worker->caretaker, message->upkeep, error))
+        return false;
+    if (message->step && !launch_step(worker, message->step, error))
         return false;
     for (size_t i = 0; i < message->n_released_grammars; i++)
         grammars_release(worker->grammars, message->released_grammars[i]);
@@ -168,7 +182,8 @@ static bool wait_for_work(Worker *worker, Error *error)
         return true;
     }
     int descriptor = worker->pending_grammars > 0 ? grammars_descriptor(worker->grammars) : -1;
-    if (link_wait(&worker->link, 1, descriptor, IDLE_WAIT_NS) || !link_is_lost(worker->link, LINK_BINDER))
+    int64_t wait_ns = worker->caretaker && caretaker_is_busy(worker->caretaker) ? ERRAND_WAIT_NS : IDLE_WAIT_NS;
+    if (link_wait(&worker->link, 1, descriptor, wait_ns) || !link_is_lost(worker->link, LINK_BINDER))
         return true;
     return link_has_input(worker->link) || error_set(error, ERROR_UNAVAILABLE, "The scheduler is gone.");
 }
@@ -176,7 +191,8 @@ static bool wait_for_work(Worker *worker, Error *error)
 static bool serve(Worker *worker, Error *error)
 {
     while (!worker->is_done) {
-        if ((worker->runner && !runner_poll(worker->runner, error)) || !report_grammars(worker, error))
+        if ((worker->runner && !(runner_poll(worker->runner, error) && caretaker_poll(worker->caretaker, error))) ||
+            !report_grammars(worker, error))
             return false;
         ProtobufCMessage *message;
         LinkStatus status =
@@ -213,6 +229,7 @@ static bool open_worker(Worker *worker, Peers *peers, Error *error)
 /* The link goes last: losing it brings the instance down, which must not outrun this worker's own error message. */
 static void close_worker(Worker *worker)
 {
+    caretaker_destroy(worker->caretaker);
     runner_destroy(worker->runner);
     trace_destroy(worker->trace);
     if (worker->grammars)

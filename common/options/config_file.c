@@ -79,10 +79,14 @@ static bool read_value(yaml_document_t *document, int index, Arena *arena, Setti
     const yaml_node_t *node = yaml_document_get_node(document, index);
     const Flag *flag = setting->entry.flag;
     if (node->type == YAML_SCALAR_NODE) {
-        setting->value = arena_text(arena, scalar_text(node)).bytes;
+        const char *word = arena_text(arena, scalar_text(node)).bytes;
+        setting->value = flag->type == FLAG_LIST ? flag_join_list(&word, 1, arena) : word;
         return true;
     }
-    if (setting->entry.group->treatment == FLAG_STORED && flag->type != FLAG_JSON)
+    bool is_stored = setting->entry.group->treatment == FLAG_STORED;
+    if (is_stored && flag->type == FLAG_LIST && node->type != YAML_SEQUENCE_NODE)
+        return error_set(error, ERROR_BAD_REQUEST, "--%.*s takes a list, not a map.", TEXT_ARGUMENTS(flag_name(flag)));
+    if (is_stored && flag->type != FLAG_JSON && flag->type != FLAG_LIST)
         return error_set(error, ERROR_BAD_REQUEST, "--%.*s takes one value, not a list or a map.",
                          TEXT_ARGUMENTS(flag_name(flag)));
     TextBuffer json = {0};

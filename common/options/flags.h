@@ -11,7 +11,7 @@ typedef enum {
     FLAG_INT32,
     FLAG_INT64,
     FLAG_REAL,
-    FLAG_LIST, /* one or more words */
+    FLAG_LIST, /* one or more words, kept as a JSON array */
 } FlagType;
 
 typedef enum {
@@ -80,5 +80,7 @@ bool config_file_read(const char *path, Arena *arena, Settings *settings, Error 
 
 /* Checks `value` and writes it to the stored flag's field. A string is borrowed. */
 bool flag_store(const Flag *flag, const char *value, Options *options, Error *error);
+/* The value of a list that has these words. */
+const char *flag_join_list(const char *const *words, size_t count, Arena *arena);
 /* Reads YAML's spellings of true and false. */
 bool flag_read_switch(const char *value, bool *on);

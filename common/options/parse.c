@@ -1,4 +1,5 @@
 /* From the command line to Options: gather the settings, then apply the last of each flag. */
+#include "common/lora_options.h"
 #include "common/options/flags.h"
 #include "common/speculation.h"
 
@@ -41,7 +42,16 @@ static const char *take_value(CommandLine *line)
     return line->next < line->count && !is_flag(line->arguments[line->next]) ? line->arguments[line->next++] : NULL;
 }
 
-static bool read_flag(CommandLine *line, const char *argument, Setting *setting, Error *error)
+static const char *take_list(CommandLine *line, const char *first, Arena *arena)
+{
+    const char **words = ARENA_ARRAY(arena, const char *, line->count);
+    size_t count = 0;
+    for (const char *word = first; word; word = take_value(line))
+        words[count++] = word;
+    return flag_join_list(words, count, arena);
+}
+
+static bool read_flag(CommandLine *line, const char *argument, Arena *arena, Setting *setting, Error *error)
 {
     Text name = {argument + 2, strcspn(argument + 2, "=")};
     if (!flags_find(name, &setting->entry, error))
@@ -53,9 +63,8 @@ static bool read_flag(CommandLine *line, const char *argument, Setting *setting,
         setting->value = flag->type == FLAG_SWITCH ? "true" : take_value(line);
     if (!setting->value)
         return error_set(error, ERROR_BAD_REQUEST, "--%.*s needs a value.", TEXT_ARGUMENTS(flag_name(flag)));
-    /* No list is stored, so its first item can stand for it. */
-    while (flag->type == FLAG_LIST && take_value(line))
-        continue;
+    if (flag->type == FLAG_LIST)
+        setting->value = take_list(line, setting->value, arena);
     return true;
 }
 
@@ -77,7 +86,7 @@ static bool read_command_line(CommandLine line, Arena *arena, Settings *settings
         argument = strcmp(argument, "-h") == 0 ? "--help" : argument;
         Setting setting = {0};
         if (is_flag(argument)) {
-            if (!read_flag(&line, argument, &setting, error))
+            if (!read_flag(&line, argument, arena, &setting, error))
                 return false;
             setting.value = arena_text(arena, text_of(setting.value)).bytes;
             array_push(settings, setting);
@@ -188,7 +197,8 @@ static bool settle(Options *options, Error *error)
         add_notice(options, "--enable-two-batch-overlap has no effect: a lone rank has no communication to hide.");
         options->enable_two_batch_overlap = false;
     }
-    return true;
+    options->enable_lora |= options->lora_paths != NULL;
+    return lora_options_check(options, error);
 }
 
 static bool gather_and_apply(Options *options, const Settings *typed, Settings *all, Error *error)

@@ -24,6 +24,8 @@ static void write_flag(const Flag *flag, const Options *options, JsonWriter *wri
         json_write_integer(writer, NULL, *(const int32_t *)field);
     else if (flag->type == FLAG_REAL && *(const double *)field != 0)
         json_write_real(writer, NULL, *(const double *)field);
+    else if (flag->type == FLAG_LIST && *(const char *const *)field)
+        json_write_verbatim(writer, NULL, text_of(*(const char *const *)field));
     else if ((flag->type == FLAG_STRING || flag->type == FLAG_JSON) && !flag->secret)
         json_write_string(writer, NULL, *(const char *const *)field);
     else

@@ -17,6 +17,8 @@ static const Flag needless_flags[] = {
 };
 
 static const Flag kernel_flags[] = {
+    VALUE("lora-backend"),
+    VALUE("max-lora-chunk-size"),
     SWITCH("enable-torch-compile"),
     VALUE("torch-compile-max-bs"),
     SWITCH("disable-flashinfer-autotune"),
@@ -113,13 +115,6 @@ static const Flag dependent_flags[] = {
     VALUE("speculative-ngram-branch-length"),
     VALUE("speculative-ngram-capacity"),
     SWITCH("enable-beta-spec"),
-    VALUE("max-loras-per-batch"),
-    VALUE("max-loaded-loras"),
-    VALUE("max-lora-rank"),
-    LIST("lora-target-modules"),
-    VALUE("lora-eviction-policy"),
-    VALUE("lora-backend"),
-    VALUE("max-lora-chunk-size"),
     VALUE("disaggregation-bootstrap-port"),
     VALUE("disaggregation-transfer-backend"),
     VALUE("disaggregation-ib-device"),
@@ -138,12 +133,6 @@ static const Flag dependent_flags[] = {
 
 static const Flag quantization_flags[] = {
     VALUE("quantization-param-path"),
-    {0},
-};
-
-static const Flag lora_flags[] = {
-    SWITCH("enable-lora"),
-    LIST("lora-paths"),
     {0},
 };
 
@@ -189,8 +178,10 @@ static const Flag model_kind_flags[] = {
 };
 
 static const Flag offload_flags[] = {
-    UNLESS("cpu-offload-gb", "0"),       SWITCH("enable-memory-saver"),    SWITCH("enable-weights-cpu-backup"),
-    SWITCH("enable-hierarchical-cache"), VALUE("hicache-storage-backend"), {0},
+    UNLESS("cpu-offload-gb", "0"),
+    SWITCH("enable-hierarchical-cache"),
+    VALUE("hicache-storage-backend"),
+    {0},
 };
 
 static const Flag logit_flags[] = {
@@ -210,7 +201,6 @@ const FlagGroup sglang_flag_groups[] = {
     {"Logs and metrics", FLAG_IGNORED, report_flags},
     {"Tuning of features that are off", FLAG_IGNORED, dependent_flags},
     {"KV scales from a separate file", FLAG_REFUSED, quantization_flags},
-    {"LoRA adapters", FLAG_REFUSED, lora_flags},
     {"prefill and decode disaggregation", FLAG_REFUSED, disaggregation_flags},
     {"a separate TP size for dense layers", FLAG_REFUSED, dense_split_flags},
     {"all-to-all dispatch or balancing of experts", FLAG_REFUSED, expert_flags},

@@ -7,6 +7,7 @@
     .names = (flag_names), .type = (flag_type), .offset = offsetof(Options, field)
 #define SWITCH(field, flag_names) FIELD(FLAG_SWITCH, field, flag_names)
 #define STRING(field, flag_names) FIELD(FLAG_STRING, field, flag_names)
+#define LIST(field, flag_names) FIELD(FLAG_LIST, field, flag_names)
 #define OBJECT(field, flag_names) FIELD(FLAG_JSON, field, flag_names)
 #define NUMBER(flag_type, field, flag_names, low, high) \
     FIELD(flag_type, field, flag_names), .lowest = (low), .highest = (high)
@@ -201,6 +202,26 @@ static const Flag parallelism_flags[] = {
     {0},
 };
 
+static const Flag training_flags[] = {
+    {SWITCH(enable_lora, "enable-lora"), .shared = true, .help = "Serve LoRA adapters. --lora-paths implies it."},
+    {LIST(lora_paths, "lora-paths"), .shared = true,
+     .help = "Adapters to load at the start: each PATH, NAME=PATH, or JSON with lora_name, lora_path and pinned."},
+    {INTEGER(max_loras_per_batch, "max-loras-per-batch", 1, 1024), .initial = "8", .shared = true,
+     .help = "Slots for adapters on the device. The base model needs none."},
+    {COUNT(max_loaded_loras, "max-loaded-loras"), .help = "The most adapters in host memory, if there is a limit."},
+    {INTEGER(max_lora_rank, "max-lora-rank", 1, 1024), .shared = true,
+     .help = "The rank that a slot has room for, if not the largest in --lora-paths, or 64 without them."},
+    {LIST(lora_target_modules, "lora-target-modules"), .shared = true,
+     .help = "The projections that adapters may change, such as q_proj or gate_up_proj, if not all."},
+    {STRING(lora_eviction_policy, "lora-eviction-policy"), .initial = "lru", .choices = "lru fifo",
+     .help = "Which idle adapter gives up its slot."},
+    {SWITCH(enable_memory_saver, "enable-memory-saver"), .shared = true,
+     .help = "Let /release_memory_occupation give back the memory of the weights and the KV cache."},
+    {SWITCH(enable_weights_cpu_backup, "enable-weights-cpu-backup"), .shared = true,
+     .help = "Keep released weights in host memory, rather than read their files again."},
+    {0},
+};
+
 static const Flag log_flags[] = {
     {STRING(log_level, "log-level"), .initial = "info", .choices = "debug info warning warn error critical",
      .help = "The least severe lines to log."},
@@ -227,6 +248,7 @@ const FlagGroup stored_flag_groups[] = {
     {"Chat and structured output", FLAG_STORED, chat_flags},
     {"Memory and scheduling", FLAG_STORED, scheduling_flags},
     {"Speculative decoding", FLAG_STORED, speculation_flags},
+    {"Adapters and training", FLAG_STORED, training_flags},
     {"Device", FLAG_STORED, device_flags},
     {"Parallelism", FLAG_STORED, parallelism_flags},
     {"Logs and metrics", FLAG_STORED, log_flags},

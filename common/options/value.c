@@ -10,6 +10,19 @@ bool flag_read_switch(const char *value, bool *on)
     return *on || words_find("false no off", value).length > 0;
 }
 
+const char *flag_join_list(const char *const *words, size_t count, Arena *arena)
+{
+    TextBuffer json = {0};
+    JsonWriter writer = {.out = &json};
+    json_begin_array(&writer, NULL);
+    for (size_t i = 0; i < count; i++)
+        json_write_string(&writer, NULL, words[i]);
+    json_end_array(&writer);
+    const char *list = arena_text(arena, text_buffer_view(&json)).bytes;
+    text_buffer_release(&json);
+    return list;
+}
+
 static bool read_integer(const char *value, int64_t *integer)
 {
     static const struct {

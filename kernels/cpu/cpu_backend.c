@@ -49,6 +49,18 @@ static void release(Backend *backend, void *memory)
     host_memory_release(&cpu_of(backend)->memory, memory);
 }
 
+static bool vacate(Backend *backend, void *memory, Error *error)
+{
+    return host_memory_vacate(&cpu_of(backend)->memory, memory, error);
+}
+
+/* Its pages come back as they are touched. */
+static bool occupy(Backend *backend, void *memory, Error *error)
+{
+    (void)backend, (void)memory, (void)error;
+    return true;
+}
+
 static bool copy(Backend *backend, void *to, const void *from, size_t bytes, Error *error)
 {
     (void)backend, (void)error;
@@ -77,6 +89,8 @@ static size_t workspace_bytes(const CpuBackend *cpu, const Op *op, const BatchLi
     switch (op->kind) {
     case OP_LINEAR:
         return cpu_linear_workspace_bytes(&op->linear);
+    case OP_LOW_RANK:
+        return cpu_low_rank_workspace_bytes(&cpu->context, &op->low_rank);
     case OP_EXPERTS:
         return cpu_experts_workspace_bytes(&op->experts);
     case OP_ATTENTION:
@@ -131,6 +145,12 @@ static bool run_op(const CpuBackend *cpu, const Op *op, const Launch *launch, Er
         break;
     case OP_LINEAR:
         cpu_linear(context, &op->linear, rows);
+        break;
+    case OP_PLAN_ADAPTERS:
+        cpu_plan_adapters(&op->plan_adapters, launch);
+        break;
+    case OP_LOW_RANK:
+        cpu_low_rank(context, &op->low_rank, rows);
         break;
     case OP_EXPERTS:
         cpu_experts(context, &op->experts, rows);
@@ -266,6 +286,9 @@ Backend *cpu_backend_create_at(CpuLevel level, const BackendConfig *config, Erro
         .allocate_staging = allocate,
         .allocate_exchanged = allocate,
         .release = release,
+        .allocate_vacatable = allocate,
+        .vacate = vacate,
+        .occupy = occupy,
         .store = copy,
         .prepare = prepare,
         .upload = copy,

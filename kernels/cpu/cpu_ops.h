@@ -45,6 +45,10 @@ void cpu_linear(const CpuContext *context, const LinearOp *op, int32_t rows);
 
 void cpu_pointwise(const CpuContext *context, const PointwiseOp *op, int32_t rows);
 
+void cpu_plan_adapters(const PlanAdaptersOp *op, const Launch *launch);
+size_t cpu_low_rank_workspace_bytes(const CpuContext *context, const LowRankOp *op);
+void cpu_low_rank(const CpuContext *context, const LowRankOp *op, int32_t rows);
+
 size_t cpu_experts_workspace_bytes(const ExpertsOp *op);
 void cpu_experts(const CpuContext *context, const ExpertsOp *op, int32_t rows);
 

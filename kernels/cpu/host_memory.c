@@ -40,6 +40,16 @@ void host_memory_release_all(HostMemory *memory)
     *memory = (HostMemory){0};
 }
 
+bool host_memory_vacate(const HostMemory *memory, void *start, Error *error)
+{
+    size_t i = 0;
+    while (i < memory->count && memory->items[i].start != start)
+        i++;
+    CHECK(i < memory->count);
+    return madvise(start, memory->items[i].bytes, MADV_DONTNEED) == 0 ||
+           error_set(error, ERROR_SYSTEM, "Cannot give back host memory: %s.", strerror(errno));
+}
+
 size_t host_memory_untouched_bytes(const HostMemory *memory)
 {
     size_t page_bytes = sysconf(_SC_PAGESIZE), untouched_pages = 0;

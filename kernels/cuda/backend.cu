@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/executor.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/cuda/vacatable.cuh"
 
 extern "C" {
 #include "kernels/cuda/module.h"
@@ -22,6 +23,7 @@ struct CudaBackend : Backend {
     Executor executor;
     cudaEvent_t fences[FENCE_COUNT];
     std::unordered_map<void *, Place> allocations;
+    std::unordered_map<void *, VacatableBlock> vacatable_blocks;
     std::vector<cudaGraphExec_t> graphs;
 };
 
@@ -51,6 +53,8 @@ static void destroy(Backend *backend)
     executor_release(cuda.executor);
     while (!cuda.allocations.empty())
         release(backend, cuda.allocations.begin()->first);
+    for (auto &[start, block] : cuda.vacatable_blocks)
+        vacatable_free(block);
     for (cudaEvent_t fence : cuda.fences)
         if (fence)
             cudaEventDestroy(fence);
@@ -104,6 +108,26 @@ static void *allocate_exchanged(Backend *backend, size_t bytes, Error *error)
     if (collectives && !collectives_allocate(collectives, bytes, &memory, error))
         return nullptr;
     return memory ? cleared(memory, bytes, error) : allocate(backend, bytes, error);
+}
+
+static bool occupy(Backend *backend, void *start, Error *error)
+{
+    VacatableBlock &block = self(backend).vacatable_blocks.at(start);
+    return vacatable_map(block, error) && cleared(start, block.bytes, error);
+}
+
+static bool vacate(Backend *backend, void *start, Error *error)
+{
+    return vacatable_unmap(self(backend).vacatable_blocks.at(start), error);
+}
+
+static void *allocate_vacatable(Backend *backend, size_t bytes, Error *error)
+{
+    VacatableBlock block;
+    if (!vacatable_reserve(block, self(backend).config.device_index, bytes, error))
+        return nullptr;
+    self(backend).vacatable_blocks[block.start] = block;
+    return occupy(backend, block.start, error) ? block.start : nullptr;
 }
 
 static bool store(Backend *backend, void *device, const void *staging, size_t bytes, Error *error)
@@ -249,6 +273,9 @@ Backend *cuda_backend_create(const BackendConfig *config, Error *error)
     cuda->allocate_staging = allocate_staging;
     cuda->allocate_exchanged = allocate_exchanged;
     cuda->release = release;
+    cuda->allocate_vacatable = allocate_vacatable;
+    cuda->vacate = vacate;
+    cuda->occupy = occupy;
     cuda->store = store;
     cuda->prepare = prepare;
     cuda->upload = cuda->download = copy;

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/encoder/encoder.cuh"
 #include "kernels/cuda/guess.cuh"
+#include "kernels/cuda/low_rank.cuh"
 #include "kernels/cuda/ops.cuh"
 
 struct WorkspaceNeeds {
@@ -130,6 +131,10 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
         return run_add_norm(context, op.add_norm, rows, error);
     case OP_LINEAR:
         return run_linear(executor.linear, context, op.linear, rows, error);
+    case OP_PLAN_ADAPTERS:
+        return run_plan_adapters(context, op.plan_adapters, step, error);
+    case OP_LOW_RANK:
+        return run_low_rank(context, op.low_rank, rows, error);
     case OP_EXPERTS:
         return run_experts(executor.experts, executor.linear, context, op.experts, rows, executor.scratch, error);
     case OP_PLAN_ATTENTION:

@@ -1,23 +1,12 @@
 #include <cudaTypedefs.h>
 
+#include "kernels/cuda/driver.cuh"
 #include "kernels/cuda/instructions.cuh"
-
-/* Found through the runtime, so that the module links where there is no driver. */
-static PFN_cuTensorMapEncodeTiled_v12000 find_encoder()
-{
-    void *encoder = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encoder, 12000, cudaEnableDefault);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &encoder, cudaEnableDefault);
-#endif
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encoder);
-}
 
 static bool describe(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint32_t tile_rows,
                      uint32_t tile_row_bytes, bool swizzled, Error *error)
 {
-    static const PFN_cuTensorMapEncodeTiled_v12000 encode = find_encoder();
+    static const PFN_cuTensorMapEncodeTiled_v12000 encode = driver_function("cuTensorMapEncodeTiled");
     if (!encode)
         return error_set(error, ERROR_SYSTEM, "The NVIDIA driver has no cuTensorMapEncodeTiled; it is too old.");
 

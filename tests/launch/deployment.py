@@ -50,9 +50,9 @@ class Deployment:
         self.servers.append(server)
         return server
 
-    def add_node(self, rank, *flags, count=2, host="127.0.0.1", key=KEY):
+    def add_node(self, rank, *flags, count=2, host="127.0.0.1", key=KEY, **options):
         place = ("--nnodes", count, "--node-rank", rank, "--dist-init-addr", f"{host}:{self.dist_port}")
-        return self.add(*place, *flags, env={"SLUICE_CLUSTER_KEY": key})
+        return self.add(*place, *flags, env={"SLUICE_CLUSTER_KEY": key}, **options)
 
     def add_mpirun(self, ranks, *flags, mpirun_flags=(), prefix=()):
         return self.add(*flags, prefix=(*prefix, *MPIRUN, "-np", ranks, *mpirun_flags), env=MPI_ENVIRONMENT)

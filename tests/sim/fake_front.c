@@ -63,6 +63,8 @@ Pb__Submit *job_submit(const Job *job, Arena *arena)
     submit->has_cache_salt = spec->salt != 0;
     submit->cache_salt = (ProtobufCBinaryData){sizeof spec->salt, (uint8_t *)&spec->salt};
     submit->priority = spec->priority;
+    submit->has_adapter_id = spec->adapter != 0;
+    submit->adapter_id = spec->adapter;
     submit->shard = spec->shard;
     return submit;
 }

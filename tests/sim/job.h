@@ -20,7 +20,9 @@ typedef struct {
     int32_t prompt_tokens;
     int32_t max_new_tokens;
     uint64_t seed;
-    int32_t salt; /* 0 for none */
+    int32_t salt;     /* 0 for none */
+    uint64_t adapter; /* 0 for none */
+    int32_t weights;  /* the updates before it began */
     int64_t priority;
     int32_t shard;
     bool has_stop_token;

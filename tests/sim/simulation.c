@@ -4,6 +4,7 @@
 #include "proto/message.h"
 #include "scheduler_proc/state.h"
 #include "tests/sim/fake_front.h"
+#include "tests/sim/fake_upkeep.h"
 #include "tests/sim/fake_worker.h"
 #include "tests/sim/random.h"
 #include "tests/unit/expect.h"
@@ -26,6 +27,7 @@ typedef struct {
 
 typedef struct {
     FakeWorker *worker;
+    FakeUpkeep upkeep;
     int64_t busy_until_ns;
     uint64_t reported_steps;
     Wire results;
@@ -171,6 +173,7 @@ static void record_step(Simulation *simulation, int32_t shard, const Pb__Step *s
 static void run_step(Simulation *simulation, Rank *rank, const Pb__Step *step)
 {
     int32_t row_count = simulation->seen.steps.items[step->number].row_count;
+    fake_upkeep_check_step(&rank->upkeep, step, &simulation->seen.jobs);
     Pb__FromWorker reply = PB__FROM_WORKER__INIT;
     reply.step_result = fake_worker_run(rank->worker, step, steps_reported_by_all(simulation), &simulation->outbound);
     rank->busy_until_ns = MAX(rank->busy_until_ns, simulation->seen.now_ns) + simulation->setup.step_ns +
@@ -187,6 +190,18 @@ static void answer(Simulation *simulation, Rank *rank, Pb__Done done)
     post(simulation, &rank->answers, &reply.base, simulation->seen.now_ns + work_ns);
 }
 
+static void obey_order(Simulation *simulation, Rank *rank, const Pb__Upkeep *order)
+{
+    Pb__UpkeepDone done;
+    Pb__FromWorker reply = PB__FROM_WORKER__INIT;
+    reply.upkeep_done = &done;
+    int64_t work_ns = random_between(&simulation->random, 0, simulation->setup.grammar_ns_max);
+    if (fake_upkeep_obey(&rank->upkeep, order, steps_reported_by_all(simulation), &done))
+        post(simulation, &rank->answers, &reply.base, simulation->seen.now_ns + work_ns);
+    simulation->seen.adapter_placements = rank->upkeep.placements;
+    simulation->seen.loaded_adapters = rank->upkeep.loaded.count;
+}
+
 static void to_workers(void *context, RankRange ranks, const Pb__ToWorker *sent)
 {
     Simulation *simulation = context;
@@ -197,6 +212,8 @@ static void to_workers(void *context, RankRange ranks, const Pb__ToWorker *sent)
     for (Rank *rank = simulation->ranks + ranks.first; rank < simulation->ranks + ranks.first + ranks.count; rank++) {
         for (size_t i = 0; i < message->n_prepares; i++)
             answer(simulation, rank, fake_worker_prepare(rank->worker, message->prepares[i]));
+        if (message->upkeep)
+            obey_order(simulation, rank, message->upkeep);
         if (message->step)
             run_step(simulation, rank, message->step);
         for (size_t i = 0; i < message->n_released_grammars; i++)
@@ -253,6 +270,8 @@ static void deliver_from_rank(Simulation *simulation, int32_t number, Wire *wire
     Rank *rank = &simulation->ranks[number];
     for (const Pb__FromWorker *message; (message = collect(simulation, wire, &pb__from_worker__descriptor));) {
         rank->reported_steps += message->step_result != NULL;
+        if (message->upkeep_done)
+            fake_upkeep_note_answered(&rank->upkeep, message->upkeep_done);
         if (message->n_done && message->done[0]->has_grammar_id)
             fake_worker_note_answered(rank->worker, message->done[0]->grammar_id);
         Error error;
@@ -348,17 +367,28 @@ void simulation_cancel(Simulation *simulation, uint64_t id)
     post(simulation, &simulation->from_front, &message.base, simulation->seen.now_ns);
 }
 
-void simulation_control(Simulation *simulation, Pb__Control__Kind kind)
+static void send_control(Simulation *simulation, Pb__Control__Kind kind, Pb__Upkeep *order)
 {
     Pb__Profile profile = PB__PROFILE__INIT;
     Pb__Control control = PB__CONTROL__INIT;
     control.id = (uint64_t)simulation->seen.controls_sent++;
     control.kind = kind;
+    control.upkeep = order;
     control.profile = kind == PB__CONTROL__KIND__PROFILE ? &profile : NULL;
     Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
     message.controls = (Pb__Control *[]){&control};
     message.n_controls = 1;
     post(simulation, &simulation->from_front, &message.base, simulation->seen.now_ns);
+}
+
+void simulation_control(Simulation *simulation, Pb__Control__Kind kind)
+{
+    send_control(simulation, kind, NULL);
+}
+
+void simulation_order(Simulation *simulation, Pb__Upkeep *order)
+{
+    send_control(simulation, PB__CONTROL__KIND__UPKEEP, order);
 }
 
 Simulation *simulation_create(const Setup *setup)
@@ -389,6 +419,7 @@ void simulation_destroy(Simulation *simulation)
     scheduler_destroy(simulation->scheduler);
     for (Rank *rank = simulation->ranks; rank < simulation->ranks + simulation->setup.rank_count; rank++) {
         fake_worker_destroy(rank->worker);
+        free(rank->upkeep.loaded.items);
         free(rank->results.letters.items);
         free(rank->answers.letters.items);
     }

@@ -14,7 +14,7 @@ typedef struct {
     Pb__Capacity capacity;
     int32_t rank_count;
     uint64_t seed;
-    int32_t delay_ns_max; /* of a message; preparing a grammar takes up to grammar_ns_max more */
+    int32_t delay_ns_max; /* of a message; a grammar or an order takes up to grammar_ns_max more */
     int32_t grammar_ns_max;
     int64_t step_ns;
     int64_t row_ns;
@@ -44,6 +44,8 @@ typedef struct {
     int32_t controls_sent;
     int32_t controls_granted;
     int32_t controls_refused;
+    int32_t adapter_placements; /* these two are of the last rank */
+    size_t loaded_adapters;
 } Observations;
 
 typedef struct Simulation Simulation;
@@ -61,4 +63,5 @@ const Observations *simulation_observations(const Simulation *simulation);
 const Job *simulation_submit(Simulation *simulation, const JobSpec *spec);
 void simulation_cancel(Simulation *simulation, uint64_t id);
 void simulation_control(Simulation *simulation, Pb__Control__Kind kind);
+void simulation_order(Simulation *simulation, Pb__Upkeep *order);
 void simulation_run_for(Simulation *simulation, int64_t duration_ns);

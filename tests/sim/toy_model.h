@@ -18,7 +18,8 @@ static inline uint64_t toy_attend(uint64_t context, uint64_t kv)
 /* A real model never sees the salt. Here it marks the KV, so that a hit across salts shows. */
 static inline uint64_t toy_kv(const JobSpec *spec, uint64_t context, int32_t token)
 {
-    return mix(mix(context, (uint64_t)token), (uint64_t)spec->salt);
+    uint64_t weights = spec->adapter << 32 | (uint64_t)spec->weights << 16;
+    return mix(mix(context, (uint64_t)token), weights ^ (uint64_t)spec->salt);
 }
 
 static inline int32_t toy_draw(uint64_t context, uint64_t seed, uint64_t grammar_state, int32_t vocabulary_size)

@@ -3,6 +3,7 @@
 #include <event2/buffer.h>
 
 #include "common/clock.h"
+#include "tokenizer_proc/api/adapters.h"
 #include "tokenizer_proc/api/fields.h"
 #include "tokenizer_proc/limits.h"
 
@@ -54,10 +55,15 @@ bool call_resume(Call *call)
     return false;
 }
 
+void call_reply_with_status(Call *call, int status, const char *content_type)
+{
+    http_reply(call->exchange, status, content_type, &call->out);
+    destroy(call);
+}
+
 void call_reply(Call *call, const char *content_type)
 {
-    http_reply(call->exchange, STATUS_OK, content_type, &call->out);
-    destroy(call);
+    call_reply_with_status(call, STATUS_OK, content_type);
 }
 
 void call_reply_json(Call *call)
@@ -218,7 +224,8 @@ static void read_request(void *context)
     Text text = {(const char *)evbuffer_pullup(call->raw_body, -1), evbuffer_get_length(call->raw_body)};
     Json *body;
     bool ok = fields_parse_body(text, &body, &call->error) && call->endpoint->read(call, body, &call->error) &&
-              (call->request.prompt_count == 0 || prepare_generation(call));
+              (call->request.prompt_count == 0 ||
+               (adapters_read_choice(call, body, &call->error) && prepare_generation(call)));
     if (ok)
         call->error.kind = ERROR_NONE;
     json_release(body);

@@ -64,6 +64,7 @@ void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchan
 
 /* These end the call, and free it. */
 void call_reply(Call *call, const char *content_type); /* with Call.out */
+void call_reply_with_status(Call *call, int status, const char *content_type);
 void call_reply_json(Call *call);
 void call_fail(Call *call, const Error *error);
 

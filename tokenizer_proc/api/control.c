@@ -36,7 +36,8 @@ const Endpoint health_endpoint = {.act = serve_health};
 static void serve_health_generate(Call *call)
 {
     const Engine *engine = call->service->engine;
-    if (!engine_check_health(engine, &(Error){0}) || !engine_can_be_probed(engine)) {
+    if (!engine_check_health(engine, &(Error){0}) || !engine_can_be_probed(engine) ||
+        !ledger_is_open(&call->service->ledger)) {
         serve_health(call);
         return;
     }

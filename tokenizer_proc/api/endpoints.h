@@ -11,6 +11,8 @@ extern const Endpoint root_endpoint, models_endpoint, model_endpoint, model_info
 extern const Endpoint load_endpoint, loads_endpoint, metrics_endpoint;
 extern const Endpoint health_endpoint, health_generate_endpoint;
 extern const Endpoint abort_endpoint, flush_cache_endpoint, start_profile_endpoint, stop_profile_endpoint;
+extern const Endpoint pause_endpoint, continue_endpoint, update_weights_endpoint, weight_version_endpoint;
+extern const Endpoint release_memory_endpoint, resume_memory_endpoint, load_adapter_endpoint, unload_adapter_endpoint;
 
 #define MODEL_PATH_PREFIX "/v1/models/"
 #define RESPONSE_PATH_PREFIX "/v1/responses/"

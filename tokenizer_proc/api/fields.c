@@ -67,7 +67,6 @@ bool fields_refuse_unsupported(const Json *body, Error *error)
         const char *key;
         const char *feature;
     } unsupported[] = {
-        {"lora_path", "LoRA adapters"},
         {"image_data", "images"},
         {"video_data", "video"},
         {"audio_data", "audio"},

@@ -269,7 +269,7 @@ static void write_meta_info(JsonWriter *writer, const Call *call, const Choice *
     json_write_integer(writer, "num_retractions", choice->preemptions);
     if (choice->rounds > 0)
         write_speculation(writer, choice);
-    json_write_string(writer, "weight_version", call->model->options->weight_version);
+    json_write_string(writer, "weight_version", generation_weight_version(call->generation));
     if (call->model->replica_count > 1)
         json_write_integer(writer, "dp_rank", choice->replica);
     else

@@ -26,15 +26,16 @@ static void serve_root(Call *call)
 
 const Endpoint root_endpoint = {.act = serve_root};
 
-static void write_model_card(JsonWriter *writer, const Call *call)
+/* With no adapter, the base model's. */
+static void write_model_card(JsonWriter *writer, const Call *call, const LoadedAdapter *adapter)
 {
     const char *name = call->model->options->served_model_name;
-    json_write_string(writer, "id", name);
+    json_write_string(writer, "id", adapter ? adapter->name : name);
     json_write_string(writer, "object", "model");
     json_write_integer(writer, "created", call->service->started_unix_seconds);
     json_write_string(writer, "owned_by", "sluice");
-    json_write_string(writer, "root", name);
-    json_write_null(writer, "parent");
+    json_write_string(writer, "root", adapter ? adapter->folder : name);
+    json_write_string(writer, "parent", adapter ? name : NULL);
     json_write_integer(writer, "max_model_len", call->model->config.context_tokens);
 }
 
@@ -43,9 +44,12 @@ static void serve_models(Call *call)
     JsonWriter writer = begin_reply(call);
     json_write_string(&writer, "object", "list");
     json_begin_array(&writer, "data");
-    json_begin_object(&writer, NULL);
-    write_model_card(&writer, call);
-    json_end_object(&writer);
+    const Ledger *ledger = &call->service->ledger;
+    for (size_t i = 0; i <= ledger->adapters.count; i++) {
+        json_begin_object(&writer, NULL);
+        write_model_card(&writer, call, i ? &ledger->adapters.items[i - 1] : NULL);
+        json_end_object(&writer);
+    }
     json_end_array(&writer);
     end_reply(&writer, call);
 }
@@ -56,7 +60,8 @@ static void serve_model(Call *call)
 {
     Text name = text_slice(call->path, strlen(MODEL_PATH_PREFIX), call->path.length);
     const char *served = call->model->options->served_model_name;
-    if (!text_is(name, served)) {
+    const LoadedAdapter *adapter = text_is(name, served) ? NULL : ledger_find_adapter(&call->service->ledger, name);
+    if (!adapter && !text_is(name, served)) {
         Error error;
         error_write(&error, ERROR_NOT_FOUND, "This server has the model \"%s\", not \"%.*s\".", served,
                     TEXT_ARGUMENTS(name));
@@ -64,16 +69,27 @@ static void serve_model(Call *call)
         return;
     }
     JsonWriter writer = begin_reply(call);
-    write_model_card(&writer, call);
+    write_model_card(&writer, call, adapter);
     end_reply(&writer, call);
 }
 
 const Endpoint model_endpoint = {.dialect = DIALECT_OPENAI, .act = serve_model};
 
+/* The flags, with what updates have changed. */
+static Options current_options(const Call *call)
+{
+    const Ledger *ledger = &call->service->ledger;
+    Options options = *call->model->options;
+    options.weight_version = ledger->weight_version;
+    if (ledger->weights_folder)
+        options.model_path = ledger->weights_folder;
+    return options;
+}
+
 static void serve_model_info(Call *call)
 {
     const ServedModel *model = call->model;
-    const Options *options = model->options;
+    const Options current = current_options(call), *options = &current;
     JsonWriter writer = begin_reply(call);
     json_write_string(&writer, "model_path", options->model_path);
     json_write_string(&writer, "served_model_name", options->served_model_name);
@@ -99,7 +115,7 @@ const Endpoint model_info_endpoint = {.act = serve_model_info};
 /* The flags, with what the replica has worked out in place of those that were left to it. */
 static void write_settings(JsonWriter *writer, const Call *call, const ReplicaStatus *replica)
 {
-    Options settings = *call->model->options;
+    Options settings = current_options(call);
     settings.device = replica->capacity.device;
     settings.dtype = replica->capacity.dtype;
     settings.attention_backend = replica->capacity.attention_backend;

@@ -42,7 +42,7 @@ void openai_end_reply(JsonWriter *writer, const Call *call, Usage usage)
     json_end_array(writer);
     usage_write(writer, call, usage);
     json_begin_object(writer, "metadata");
-    json_write_string(writer, "weight_version", call->model->options->weight_version);
+    json_write_string(writer, "weight_version", generation_weight_version(call->generation));
     json_end_object(writer);
     json_end_object(writer);
 }

@@ -56,6 +56,14 @@ static const Route routes[] = {
     {"/flush_cache", HTTP_GET | HTTP_POST, &flush_cache_endpoint, IS_ADMIN},
     {"/start_profile", HTTP_GET | HTTP_POST, &start_profile_endpoint, IS_ADMIN},
     {"/stop_profile", HTTP_GET | HTTP_POST, &stop_profile_endpoint, IS_ADMIN | OUTLASTS_DRAIN},
+    {"/pause_generation", HTTP_POST, &pause_endpoint, IS_ADMIN},
+    {"/continue_generation", HTTP_POST, &continue_endpoint, IS_ADMIN | OUTLASTS_DRAIN},
+    {"/update_weights_from_disk", HTTP_POST, &update_weights_endpoint, IS_ADMIN},
+    {"/update_weight_version", HTTP_POST, &weight_version_endpoint, IS_ADMIN},
+    {"/release_memory_occupation", HTTP_GET | HTTP_POST, &release_memory_endpoint, IS_ADMIN},
+    {"/resume_memory_occupation", HTTP_GET | HTTP_POST, &resume_memory_endpoint, IS_ADMIN | OUTLASTS_DRAIN},
+    {"/load_lora_adapter", HTTP_POST, &load_adapter_endpoint, IS_ADMIN},
+    {"/unload_lora_adapter", HTTP_POST, &unload_adapter_endpoint, IS_ADMIN},
 };
 
 static const Route *find_route(Text path)

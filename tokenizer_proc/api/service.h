@@ -7,6 +7,7 @@
 #include "tokenizer_proc/api/response_store.h"
 #include "tokenizer_proc/generation/generation.h"
 #include "tokenizer_proc/http/http.h"
+#include "tokenizer_proc/upkeep/steward.h"
 #include "tokenizer_proc/work_pool.h"
 
 typedef enum {
@@ -23,6 +24,8 @@ typedef struct {
     struct event_base *loop;
     Engine *engine;
     Generator *generator;
+    Ledger ledger;
+    Steward *steward;
     ResponseStore *responses;
     /* Two pools, so that small requests never wait behind large ones. */
     WorkPool *quick_work;

@@ -12,8 +12,9 @@
 typedef struct {
     Choice choice;
     Generation *generation;
-    int32_t ordinal; /* among its prompt's n */
-    uint64_t sequence_id;
+    int32_t ordinal;      /* among its prompt's n */
+    uint64_t sequence_id; /* 0 until it is submitted */
+    uint64_t adapter_id;
     uint64_t seed;
     int64_t last_token_ns;
 } Run;
@@ -25,6 +26,9 @@ struct Generation {
     size_t run_count;
     size_t open_runs;
     Error failure;
+    char *weight_version;
+    bool is_held;
+    bool has_output;
 
     Generator *generator; /* between start and stop */
     int64_t received_ns;
@@ -37,19 +41,25 @@ struct Generation {
 struct Generator {
     struct event_base *loop;
     Engine *engine;
+    const Ledger *ledger;
     uint64_t random_seed;
     uint64_t seeds_drawn;
     LIST_HEAD(, Generation) generations;
     size_t run_count;
-    void *client_names; /* a tsearch tree of Choice.id */
+    size_t submitted_runs;
+    struct event *on_idle; /* or NULL */
+    void *client_names;    /* a tsearch tree of Choice.id */
     Statistics statistics;
 };
 
-Generator *generator_create(struct event_base *loop, Engine *engine, const Options *options)
+Generator *generator_create(struct event_base *loop, Engine *engine, const Ledger *ledger, const Options *options)
 {
     Generator *generator = NEW(Generator);
-    *generator = (Generator){
-        .loop = loop, .engine = engine, .random_seed = options->random_seed, .statistics = statistics_empty()};
+    *generator = (Generator){.loop = loop,
+                             .engine = engine,
+                             .ledger = ledger,
+                             .random_seed = options->random_seed,
+                             .statistics = statistics_empty()};
     return generator;
 }
 
@@ -107,6 +117,7 @@ Generation *generation_create(const Request *request, const ServedModel *model, 
 void generation_destroy(Generation *generation)
 {
     CHECK(!generation->generator);
+    free(generation->weight_version);
     for (size_t i = 0; i < generation->run_count; i++)
         choice_release(&generation->runs[i].choice);
 }
@@ -150,11 +161,31 @@ static void count_finish(const Run *run)
     histogram_add(&statistics->generated_tokens, (double)choice->tokens.count, 1);
 }
 
+static void report_if_idle(Generator *generator)
+{
+    if (generator->submitted_runs || !generator->on_idle)
+        return;
+    event_active(generator->on_idle, 0, 0);
+    generator->on_idle = NULL;
+}
+
+void generator_await_idle(Generator *generator, struct event *event)
+{
+    generator->on_idle = event;
+}
+
+size_t generator_submitted_count(const Generator *generator)
+{
+    return generator->submitted_runs;
+}
+
 /* For a run whose choice has just finished, however that came about. */
 static void close_run(Run *run)
 {
     Generation *generation = run->generation;
     engine_cancel(generation->generator->engine, run->sequence_id);
+    generation->generator->submitted_runs -= run->sequence_id != 0;
+    report_if_idle(generation->generator);
     run->choice.seconds = clock_seconds_since(generation->received_ns);
     generation->open_runs--;
     if (!generation->request->is_probe)
@@ -174,6 +205,7 @@ static void on_output(void *context, const Pb__Output *output)
     Run *run = context;
     Generation *generation = run->generation;
     size_t old_tokens = run->choice.tokens.count;
+    generation->has_output = true;
     if (generation->failure.kind || !choice_take_output(&run->choice, output, &generation->failure)) {
         event_active(generation->changed, 0, 0);
         return;
@@ -183,6 +215,34 @@ static void on_output(void *context, const Pb__Output *output)
     if (run->choice.finish)
         close_run(run);
     announce(run);
+}
+
+static void abort_run(Run *run)
+{
+    if (run->choice.finish)
+        return;
+    choice_abort(&run->choice);
+    close_run(run);
+    announce(run);
+}
+
+static void abort_runs(const Generation *generation)
+{
+    for (size_t i = 0; i < generation->run_count; i++)
+        abort_run(&generation->runs[i]);
+}
+
+void generator_abort_submitted(Generator *generator)
+{
+    for (Generation *each = LIST_FIRST(&generator->generations); each; each = LIST_NEXT(each, links))
+        if (!each->is_held)
+            abort_runs(each);
+}
+
+void generator_abort_all(Generator *generator)
+{
+    for (Generation *each = LIST_FIRST(&generator->generations); each; each = LIST_NEXT(each, links))
+        abort_runs(each);
 }
 
 bool generator_abort(Generator *generator, Text name, bool (*matches)(Text id, Text name), int64_t latest_ns)
@@ -197,11 +257,7 @@ bool generator_abort(Generator *generator, Text name, bool (*matches)(Text id, T
             if (!matches(run->choice.id, name))
                 continue;
             is_found = true;
-            if (run->choice.finish)
-                continue;
-            choice_abort(&run->choice);
-            close_run(run);
-            announce(run);
+            abort_run(run);
         }
     }
     return is_found;
@@ -259,6 +315,8 @@ static void describe(void *context, Pb__Submit *submit, Arena *arena)
     submit->has_cache_salt = prompt->cache_salt.length > 0;
     submit->cache_salt = (ProtobufCBinaryData){prompt->cache_salt.length, (uint8_t *)prompt->cache_salt.bytes};
     submit->priority = prompt->priority;
+    submit->has_adapter_id = run->adapter_id != 0;
+    submit->adapter_id = run->adapter_id;
     if (submit->resume)
         choice_describe_progress(&run->choice, submit->resume);
 }
@@ -266,8 +324,63 @@ static void describe(void *context, Pb__Submit *submit, Arena *arena)
 static void submit(Generator *generator, Run *run)
 {
     run->seed = draw_seed(generator, run);
+    generator->submitted_runs++;
     SequenceOwner owner = {describe, on_output, run, &run->choice.replica};
     run->sequence_id = engine_submit(generator->engine, owner, run->choice.prompt->replica);
+}
+
+static void take_weight_version(Generation *generation, const Ledger *ledger)
+{
+    free(generation->weight_version);
+    generation->weight_version = string_copy(ledger->weight_version);
+}
+
+static bool find_adapters(const Generation *generation, const Ledger *ledger, Error *error)
+{
+    for (Run *run = generation->runs; run < generation->runs + generation->run_count; run++) {
+        const Prompt *prompt = run->choice.prompt;
+        const LoadedAdapter *adapter = ledger_find_adapter(ledger, prompt->adapter);
+        if (!adapter && prompt->adapter.length && !prompt->is_adapter_optional)
+            return error_set(error, ERROR_BAD_REQUEST, "No adapter named \"%.*s\" is loaded. /v1/models lists them.",
+                             TEXT_ARGUMENTS(prompt->adapter));
+        run->adapter_id = adapter ? adapter->id : 0;
+    }
+    return true;
+}
+
+/* A held generation takes the weights and the adapters that there are now, and not those of when it arrived. */
+static void submit_runs(Generator *generator, Generation *generation)
+{
+    generation->is_held = false;
+    if (!find_adapters(generation, generator->ledger, &generation->failure)) {
+        event_active(generation->changed, 0, 0);
+        return;
+    }
+    take_weight_version(generation, generator->ledger);
+    for (size_t i = 0; i < generation->run_count; i++)
+        if (!generation->runs[i].choice.finish)
+            submit(generator, &generation->runs[i]);
+}
+
+void generator_submit_held(Generator *generator)
+{
+    ARRAY(Generation *) newest_first = {0};
+    for (Generation *each = LIST_FIRST(&generator->generations); each; each = LIST_NEXT(each, links))
+        if (each->is_held)
+            array_push(&newest_first, each);
+    while (newest_first.count)
+        submit_runs(generator, newest_first.items[--newest_first.count]);
+    free(newest_first.items);
+}
+
+void generator_note_new_weights(Generator *generator, bool may_mix)
+{
+    for (Generation *each = LIST_FIRST(&generator->generations); each; each = LIST_NEXT(each, links)) {
+        if (each->has_output && !may_mix)
+            abort_runs(each);
+        if (each->open_runs)
+            take_weight_version(each, generator->ledger);
+    }
 }
 
 static void on_changed(evutil_socket_t descriptor, short events, void *context)
@@ -282,6 +395,9 @@ bool generation_start(Generation *generation, Generator *generator, int64_t rece
 {
     if (generator->run_count + generation->run_count > OPEN_SEQUENCES_MAX)
         return error_set(error, ERROR_UNAVAILABLE, "The request queue is full.");
+    const Ledger *ledger = generator->ledger;
+    if (!ledger->pause && !ledger_check_memory(ledger, error))
+        return false;
     if (generation->request->is_named_by_client && !claim_names(generation, generator, error))
         return false;
     generation->generator = generator;
@@ -293,10 +409,13 @@ bool generation_start(Generation *generation, Generator *generator, int64_t rece
     LIST_INSERT_HEAD(&generator->generations, generation, links);
     generator->run_count += generation->run_count;
 
-    for (size_t i = 0; i < generation->run_count; i++) {
+    for (size_t i = 0; i < generation->run_count; i++)
         request_log_start(&generation->runs[i].choice);
-        submit(generator, &generation->runs[i]);
-    }
+    generation->is_held = !ledger_is_open(ledger);
+    if (generation->is_held)
+        take_weight_version(generation, ledger);
+    else
+        submit_runs(generator, generation);
     return true;
 }
 
@@ -328,6 +447,11 @@ const Error *generation_failure(const Generation *generation)
 bool generation_has_ended(const Generation *generation)
 {
     return generation->open_runs == 0;
+}
+
+const char *generation_weight_version(const Generation *generation)
+{
+    return generation->weight_version;
 }
 
 size_t generation_choice_count(const Generation *generation)

@@ -38,6 +38,8 @@ typedef struct {
     Pb__Scoring scoring;
     Text id; /* the client's name for this prompt; if empty, it is named after the request */
     Text cache_salt;
+    Text adapter;             /* its name; empty for the base model */
+    bool is_adapter_optional; /* the base model serves if there is none of that name */
     int64_t priority;
     int32_t replica; /* -1 leaves it to the router */
 } Prompt;

@@ -15,6 +15,12 @@ static bool has_shards(const Builder *b)
     return b->placement.shard_count > 1;
 }
 
+/* Adapters read finished norms, and change a product before it joins the residual. */
+static bool has_adapters(const Builder *b)
+{
+    return b->model->adapters.plan != NULL;
+}
+
 static void begin_half(Builder *b, bool is_mlp)
 {
     const ModelPlacement *placement = &b->placement;
@@ -249,6 +255,8 @@ const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencie
 {
     if (!b->placement.is_draft)
         add(b, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
+    adapter_sites_begin(&b->model->adapters, b->placement.adapters, b->placement.activation_dtype,
+                        b->placement.limits.slots, b->model->program);
     if (b->placement.guess_table)
         add(b, (Op){OP_GUESS, "place_guesses", .guess = {GUESS_PLACE, .table = b->placement.guess_table}});
     const Tensor *angles = rope_angles(b, spec.head_width, frequencies, amplitude);
@@ -261,8 +269,9 @@ static ResidualUpdate advance(Builder *b, Stream *stream, Norm norm)
     stream->normed = (Normed){0};
     /* Without squares, a backend must finish the norm, which can then be sent to other shards as it is. */
     if (norm.weight)
-        stream->normed = (Normed){activation(b, stream->residual->columns),
-                                  has_shards(b) ? NULL : wide_activation(b, NORM_PARTS), norm.epsilon};
+        stream->normed =
+            (Normed){activation(b, stream->residual->columns),
+                     has_shards(b) || has_adapters(b) ? NULL : wide_activation(b, NORM_PARTS), norm.epsilon};
     return (ResidualUpdate){stream->residual, norm.weight, stream->normed};
 }
 
@@ -303,7 +312,9 @@ void tap_stream(Builder *b, Stream stream, int32_t layer)
 static const Tensor *multiply(Builder *b, Normed in, Linear linear, LinearEpilogue epilogue, const Tensor *out)
 {
     CHECK(in.values->columns == linear.weight->columns);
-    add(b, (Op){OP_LINEAR, linear.label, .linear = {in, linear.weight, linear.bias, epilogue, .out = out}});
+    Op product = {OP_LINEAR, linear.label, .linear = {in, linear.weight, linear.bias, epilogue, .out = out}};
+    if (!adapter_sites_record(&b->model->adapters, &b->model->manifest, b->model->program, product))
+        add(b, product);
     return out;
 }
 
@@ -370,7 +381,7 @@ void sum_into(Builder *b, Stream *stream, const char *label, const Tensor *parti
 void project_into(Builder *b, Stream *stream, const Tensor *in, Linear partial, Norm next_norm)
 {
     Normed plain = {.values = in};
-    if (b->placement.rank_count > 1) {
+    if (b->placement.rank_count > 1 || has_adapters(b)) {
         sum_into(b, stream, partial.label, project(b, plain, partial), next_norm);
         return;
     }
@@ -396,7 +407,7 @@ void project_normed_into(Builder *b, Stream *stream, const Tensor *in, Linear pa
 void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm)
 {
     const char *label = scoped(b, "experts", "");
-    if (is_split(b)) {
+    if (is_split(b) || has_adapters(b)) {
         experts.out = activation(b, stream->residual->columns);
         add(b, (Op){OP_EXPERTS, label, .experts = experts});
         sum_into(b, stream, label, experts.out, next_norm);

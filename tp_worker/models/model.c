@@ -48,6 +48,7 @@ void model_release(Model *model)
     program_destroy(model->program);
     manifest_release(&model->manifest);
     free(model->kv_pools.items);
+    free(model->adapters.sites.items);
     free((Op *)model->split_ops.items);
 }
 

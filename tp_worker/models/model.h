@@ -6,6 +6,7 @@
 #include "common/model_config.h"
 #include "kernels/backend.h"
 #include "kernels/program.h"
+#include "tp_worker/models/adapter_sites.h"
 #include "tp_worker/weights/manifest.h"
 
 enum {
@@ -27,6 +28,7 @@ typedef struct {
     BatchLimits limits;  /* of one shard */
     int32_t shard_count; /* 0 or 1 without DP attention */
     bool splits_steps;
+    AdapterLimits adapters;
 
     const GuessTable *guess_table; /* borrowed; NULL unless the model verifies guesses */
     LayerTaps taps;
@@ -36,6 +38,7 @@ typedef struct {
 typedef struct {
     Program *program;
     Manifest manifest;
+    AdapterSites adapters;
     ARRAY(Tensor *) kv_pools;    /* a row is a page; they have no rows until the pool is sized */
     const Tensor *hidden_states; /* the final norm's output, for each row of a pass of the head */
     ExpertShape expert_shape;    /* but for the device */

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "common/file.h"
+#include "common/lora_options.h"
 #include "common/options/flags.h"
 
 /* `line` is split at spaces. `yaml`, if there is any, is given with --config. */
@@ -122,7 +123,9 @@ static void mistakes_name_their_cause(void **state)
         {"--speculative-algo NGRAM --speculative-num-draft-tokens 65", "at most 64"},
         {"--speculative-algo NGRAM --speculative-num-draft-tokens 1", "at least 2"},
         {"--speculative-algo EAGLE --speculative-eagle-topk 16 --speculative-num-steps 6", "at most 5"},
-        {"--lora-paths a b", "LoRA"},
+        {"--lora-paths a =b", "--lora-paths: Entry 2"},
+        {"--enable-lora --lora-target-modules q_proj lm_head", "\"lm_head\""},
+        {"--enable-lora --tp 2 --dp 2 --enable-dp-attention", "--enable-dp-attention"},
         {"--pipeline-parallel 2", "set it to 1"},
         {"--ssl-keyfile-password hunter2", "TLS"},
         {"--moe-dense-tp-size=1", "dense layers"},
@@ -148,6 +151,13 @@ static void config_files(void **state)
     assert_int_equal(options.tp_size, 2);
     assert_true(options.enable_metrics);
     assert_string_equal(options.default_chat_template_kwargs, "{\"a\":true,\"b\":[1.5,\"2\",\"x\",null]}");
+    options_release(&options);
+
+    options = accepted("", "lora-paths: [a=b, {lora_name: c, lora_path: d, pinned: true}]\nlora-target-modules: all\n");
+    LoraPaths paths = lora_options_paths(&options, &options.arena);
+    assert_true(options.enable_lora && paths.count == 2 && !paths.items[0].is_pinned && paths.items[1].is_pinned);
+    assert_string_equal(paths.items[0].folder, "b");
+    assert_string_equal(paths.items[1].name, "c");
     options_release(&options);
 
     expect_refused("", "port: 1\nhots: x\n", "line 2: Unknown flag --hots. Did you mean --host?");
