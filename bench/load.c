@@ -113,7 +113,7 @@ bool load_run(Client *client, const RequestShape *shape, const Workload *workloa
     Request *requests = NEW_ARRAY(Request, count);
     for (size_t i = 0; i < count; i++) {
         requests[i] = (Request){.result = result, .prompt = &workload->prompts.items[i], .reply.shape = shape};
-        protocol_write_body(shape, requests[i].prompt, &requests[i].body);
+        protocol_write_body(shape, requests[i].prompt, i, &requests[i].body);
     }
     bool ok = !plan->profiler || client_call(plan->profiler, "/start_profile", &TEXT("{}"), NULL, error);
     if (ok)

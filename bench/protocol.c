@@ -10,6 +10,8 @@ void protocol_add_flags(RequestShape *shape, BenchFlags *flags)
         {"return-logprob", "Ask for the output's logprobs.", .is_on = &shape->returns_logprobs},
         {"logprob-start-len", "With /generate, score the prompt from this token on.", .integer = &shape->logprob_start,
          .lowest = -1},
+        {"lora-name", "An adapter to ask for, or several with commas, which the requests take in turn.",
+         .string = &shape->adapters},
         {"extra-request-body", "A JSON object of more parameters for each request.", .string = &shape->extra_body},
     };
     bench_flags_add(flags, table, COUNT_OF(table));
@@ -84,12 +86,24 @@ static void merge_extra(const RequestShape *shape, TextBuffer *body)
     json_release(document);
 }
 
-void protocol_write_body(const RequestShape *shape, const Prompt *prompt, TextBuffer *body)
+static Text pick_adapter(const char *names, size_t number)
+{
+    size_t count = 1;
+    for (const char *comma = strchr(names, ','); comma; comma = strchr(comma + 1, ','))
+        count++;
+    for (size_t skipped = 0; skipped < number % count; skipped++)
+        names += strcspn(names, ",") + 1;
+    return (Text){names, strcspn(names, ",")};
+}
+
+void protocol_write_body(const RequestShape *shape, const Prompt *prompt, size_t number, TextBuffer *body)
 {
     JsonWriter writer = {.out = body};
     json_begin_object(&writer, NULL);
     (shape->api == API_GENERATE ? write_generate : write_openai)(shape, prompt, &writer);
     json_write_bool(&writer, "stream", shape->is_streamed);
+    if (shape->adapters)
+        json_write_text(&writer, "lora_path", pick_adapter(shape->adapters, number));
     json_end_object(&writer);
     if (shape->extra_body)
         merge_extra(shape, body);

@@ -16,6 +16,7 @@ typedef struct {
     bool stops_at_eos;
     bool returns_logprobs;
     int32_t logprob_start;
+    const char *adapters;       /* names with commas between, which the requests take in turn; or NULL */
     const char *extra_body;     /* a JSON object to lay over each body, or NULL */
     bool extra_is_for_sampling; /* over the body's sampling_params instead */
 } RequestShape;
@@ -26,7 +27,7 @@ bool protocol_check(const RequestShape *shape, Error *error);
 
 const char *protocol_route(const RequestShape *shape);
 /* The shape has passed protocol_check. */
-void protocol_write_body(const RequestShape *shape, const Prompt *prompt, TextBuffer *body);
+void protocol_write_body(const RequestShape *shape, const Prompt *prompt, size_t number, TextBuffer *body);
 
 /* One reply as it arrives: `Reply reply = {.shape = shape};`. */
 typedef struct {

@@ -43,6 +43,11 @@ def sent(server):
     return sorted((body["text"], body["sampling_params"]["max_new_tokens"]) for body in server.bodies)
 
 
+def test_requests_take_the_adapters_in_turn(load, server):
+    load("--lora-name", "a,bb,c")
+    assert collections.Counter(body["lora_path"] for body in server.bodies) == {"a": 2, "bb": 2, "c": 2}
+
+
 @pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize("backend", ROUTES)
 def test_totals_are_the_servers(load, server, backend, streams):

@@ -15,6 +15,12 @@ def weights(tmp_path_factory):
 
 
 @pytest.fixture
+def dtype(device):
+    """The type in which the device comes closest to PEFT."""
+    return "float32" if device == "cpu" else "float16"
+
+
+@pytest.fixture
 def deploy(device):
     """`deploy(folder)` is an empty Deployment that ends with the test."""
     with contextlib.ExitStack() as stack:

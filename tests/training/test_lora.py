@@ -25,11 +25,6 @@ def adapters(tmp_path_factory, base):
     return {name: write_adapter(tmp_path_factory.mktemp(name), base, **recipe) for name, recipe in RECIPES.items()}
 
 
-@pytest.fixture
-def dtype(device):
-    return "float32" if device == "cpu" else "float16"
-
-
 def lora_paths(adapters):
     return ("--lora-paths", *(f"{name}={folder}" for name, folder in adapters.items()))
 
@@ -53,6 +48,8 @@ def test_adapters_give_the_logprobs_of_peft(start, base, adapters, dtype, tp, fl
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
+        ("gemma3", RECIPES["all"]["target_modules"]),
+        ("deepseek-v32", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
         ("qwen3-moe", ["q_proj", "k_proj", "v_proj", "o_proj"]),
         ("deepseek-v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
     ],

@@ -1,0 +1,66 @@
+"""Adapters and updates, together with quantization and speculation."""
+
+from functools import partial
+
+import pytest
+
+from models import packers
+from models.checkpoints import write_checkpoint
+from training.client import meta, order, scores, scores_of, update
+from training.peft_adapters import RECIPES, ask, assert_matches_peft, write_adapter
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("base"), "llama", intermediate_size=512)
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory, base):
+    return write_adapter(tmp_path_factory.mktemp("adapter"), base, **RECIPES["all"])
+
+
+@pytest.mark.parametrize(("packer", "tp"), [(packers.awq, 2), (partial(packers.gptq, desc_act=True), 1)])
+def test_an_adapter_on_a_quantized_base(start, base, adapter, dtype, tmp_path, packer, tp):
+    packed, twin = packers.write_packed(base, tmp_path, packer)
+    server = start(packed, "--dtype", dtype, "--lora-paths", f"mine={adapter}", tp=tp)
+    assert_matches_peft(ask(server, ["mine", None])["mine"], twin, adapter, dtype)
+
+
+def test_an_update_is_quantized_as_at_start_up(start, weights, fresh):
+    flags = ("--quantization", "fp8")
+    server = start(weights(0), *flags)
+    assert update(server, weights(1)).json()["success"]
+    assert scores(server) == fresh(1, *flags) != fresh(1)
+
+
+def test_a_quantized_checkpoint_takes_only_one_of_its_own_format(start, weights, tmp_path):
+    old, new, other = (
+        packers.write_packed(weights(seed), tmp_path / name, packer)[0]
+        for name, seed, packer in [("old", 0, packers.awq), ("new", 1, packers.awq), ("other", 1, packers.fp8)]
+    )
+    server = start(old)
+    before = scores(server)
+    assert update(server, other).status_code == 400 and scores(server) == before
+    assert update(server, new).json()["success"]
+    assert scores(server) == scores(start(new)) != before
+
+
+def test_speculation_with_adapters(start, base, adapter, device):
+    if device != "cpu":
+        pytest.skip("Only the CPU has one order of summation.")
+    lora = ("--lora-paths", f"mine={adapter}")
+    draft = ("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", base)
+    speculating = start(base, *lora, *draft, "--speculative-fixed-depth")
+    assert ask(speculating, ["mine", None]) == ask(start(base, *lora), ["mine", None])
+
+
+def test_speculation_outlasts_a_release_and_an_update(start, weights, fresh, device):
+    draft = ("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", weights(1))
+    server = start(weights(0), *draft, "--speculative-fixed-depth", "--enable-memory-saver")
+    order(server, "/release_memory_occupation")
+    order(server, "/resume_memory_occupation")
+    assert update(server, weights(1)).json()["success"]
+    reply = meta(server)
+    assert reply["spec_verify_ct"] < 6, "The draft now has the target's weights, so it should be right."
+    assert device != "cpu" or scores_of(reply) == fresh(1)
