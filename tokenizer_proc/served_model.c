@@ -19,6 +19,7 @@ static bool load_text_tools(ServedModel *model, const char *folder, Error *error
         return false;
     add_end_token(model, tokenizer_eos_id(model->tokenizer));
     add_end_token(model, tokenizer_token_id(model->tokenizer, TEXT("<|eom_id|>"))); /* ends Llama's tool calls */
+    add_end_token(model, tokenizer_token_id(model->tokenizer, TEXT("<|call|>")));   /* and gpt-oss's */
 
     ChatTemplateSource source = {.folder = folder,
                                  .file = options->chat_template,

@@ -77,7 +77,7 @@ FAMILIES = {
     "gemma3": ("none", "none"),
     "gemma4": ("none", "none"),
     "glm4moe": ("none", "qwen3"),
-    "gptoss": ("none", "none"),
+    "gptoss": ("gpt-oss", "gpt-oss"),
     "lfm2_2_5_v2": ("pythonic", "qwen3"),
     "llama3_1": ("llama3", "none"),
     "llama3_2": ("llama3", "none"),
@@ -184,6 +184,7 @@ def test_the_detected_parser_reads_the_call_that_the_template_writes(driver, ren
     prompt = render(templates[family], messages=[QUESTION, CALLING, RESULT], tools=TOOLS) or ""
     # Llama's calls have no mark, and are known only by beginning the reply.
     reply = re.split(r"東京|assistant<\|end_header_id\|>", prompt.rsplit("clear", 1)[0])[-1]
+    reply = reply.split("<|start|>assistant")[-1]
     parsed = json.loads(driver("parse", source=templates[family].read_text(), tools=TOOLS, reply=reply)["text"])
     assert (parsed["tool_parser"], parsed["reasoning_parser"]) == FAMILIES[family]
     if parsed["tool_parser"] != "none":

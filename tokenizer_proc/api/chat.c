@@ -9,6 +9,7 @@ typedef struct {
     bool is_forced;
     Text only_name;
     bool is_parallel;
+    bool has_grammar; /* from any field */
 } ToolChoice;
 
 bool chat_check_tools(const Json *tools, Error *error)
@@ -58,12 +59,15 @@ static bool render(const Call *call, const Json *turn, const Json *body, const T
                                  .tools = choice->tools,
                                  .kwargs = kwargs ? kwargs : json_get(body, "chat_template_kwargs"),
                                  .add_generation_prompt = true};
-    return (!conversation.kwargs ||
-            fields_require_kind(conversation.kwargs, "chat_template_kwargs", JSON_OBJECT, error)) &&
-           json_field_text(turn, "reasoning_effort", &conversation.reasoning_effort, error) &&
-           json_field_bool(turn, "add_generation_prompt", &conversation.add_generation_prompt, error) &&
-           json_field_bool(turn, "continue_final_message", &conversation.continue_final_message, error) &&
-           chat_template_render(call->model->chat_template, &conversation, prompt, error);
+    bool ok = (!conversation.kwargs ||
+               fields_require_kind(conversation.kwargs, "chat_template_kwargs", JSON_OBJECT, error)) &&
+              json_field_text(turn, "reasoning_effort", &conversation.reasoning_effort, error) &&
+              json_field_bool(turn, "add_generation_prompt", &conversation.add_generation_prompt, error) &&
+              json_field_bool(turn, "continue_final_message", &conversation.continue_final_message, error) &&
+              chat_template_render(call->model->chat_template, &conversation, prompt, error);
+    if (ok && choice->has_grammar)
+        reasoning_format_prepare_for_grammar(call->model->reasoning_format, prompt);
+    return ok;
 }
 
 static bool make_prompt(Call *call, const Json *turn, const Json *body, const ToolChoice *choice, TokenList *tokens,
@@ -98,7 +102,7 @@ bool chat_tokenize(Call *call, const Json *turn, const Json *body, TokenList *to
  * binds at once and there is none; the result says whether there can be. */
 static bool defer_grammar(const ServedModel *model, Pb__Grammar *grammar)
 {
-    int32_t token = tokenizer_token_id(model->tokenizer, reasoning_format_end_mark(model->reasoning_format));
+    int32_t token = tokenizer_token_id(model->tokenizer, reasoning_format_answer_mark(model->reasoning_format));
     grammar->has_start_after_token = token != TOKEN_NONE && token < model->config.vocabulary_size;
     grammar->start_after_token = token;
     return grammar->has_start_after_token;
@@ -127,8 +131,10 @@ bool chat_read(Call *call, Chat *chat, const Json *turn, const Json *body, const
         !json_field_bool(body, "separate_reasoning", &separates_reasoning, error) ||
         !parameters_read_response_format(call, json_get(turn, "response_format"), parameters, error) ||
         !read_tool_choice(turn, &choice, error) ||
-        (choice.is_forced && !force_tool_call(call, &choice, parameters, error)) ||
-        !make_prompt(call, turn, body, &choice, &prompt->tokens, &starts_in_reasoning, error))
+        (choice.is_forced && !force_tool_call(call, &choice, parameters, error)))
+        return false;
+    choice.has_grammar = parameters->sampling.grammar != NULL;
+    if (!make_prompt(call, turn, body, &choice, &prompt->tokens, &starts_in_reasoning, error))
         return false;
 
     if (starts_in_reasoning && parameters->sampling.grammar)

@@ -1,7 +1,7 @@
 #include "tokenizer_proc/parsers/formats.h"
 
 #include "common/memory.h"
-#include "tokenizer_proc/parsers/syntax.h"
+#include "tokenizer_proc/parsers/harmony.h"
 
 #define DEEPSEEK_CALLS_BEGIN "<｜tool▁calls▁begin｜>"
 
@@ -11,11 +11,17 @@
     .inner_marks = {DEEPSEEK_CALL_BEGIN, DEEPSEEK_SEPARATOR, DEEPSEEK_CALL_END}
 
 static const ReasoningFormat reasoning_formats[] = {
-    {"qwen3", "<think>", "</think>", false},      {"qwen3-thinking", "<think>", "</think>", true},
-    {"deepseek-r1", "<think>", "</think>", true}, {"deepseek-v3", "<think>", "</think>", false},
-    {"glm45", "<think>", "</think>", false},      {"kimi", "◁think▷", "◁/think▷", false},
-    {"kimi_k2", "<think>", "</think>", false},    {"minimax", "<think>", "</think>", true},
-    {"mistral", "[THINK]", "[/THINK]", false},    {"step3", "<think>", "</think>", true},
+    {"qwen3", "<think>", "</think>", .always_reasons = false},
+    {"qwen3-thinking", "<think>", "</think>", .always_reasons = true},
+    {"deepseek-r1", "<think>", "</think>", .always_reasons = true},
+    {"deepseek-v3", "<think>", "</think>", .always_reasons = false},
+    {"glm45", "<think>", "</think>", .always_reasons = false},
+    {"kimi", "◁think▷", "◁/think▷", .always_reasons = false},
+    {"kimi_k2", "<think>", "</think>", .always_reasons = false},
+    {"minimax", "<think>", "</think>", .always_reasons = true},
+    {"mistral", "[THINK]", "[/THINK]", .always_reasons = false},
+    {"step3", "<think>", "</think>", .always_reasons = true},
+    {HARMONY_NAME, HARMONY_CHANNEL "analysis" HARMONY_MESSAGE, HARMONY_END, .is_harmony = true},
 };
 
 static const ToolFormat tool_formats[] = {
@@ -29,6 +35,7 @@ static const ToolFormat tool_formats[] = {
     {"deepseekv3", DEEPSEEK_FORMAT, .read_call = call_read_deepseek_v3},
     {"deepseekv31", DEEPSEEK_FORMAT, .read_call = call_read_deepseek_v31},
     {"pythonic", .opener = "[", .separator = ",", .closer = "]", .read_call = call_read_python},
+    {HARMONY_NAME, .is_harmony = true},
 };
 
 const ToolFormat forced_tool_format = {"forced", .opener = "[", .separator = ",", .closer = "]",
@@ -42,7 +49,7 @@ static bool mentions(Text chat_template, const char *mark)
 static const char *detect_reasoning(Text chat_template)
 {
     for (size_t i = 0; i < COUNT_OF(reasoning_formats); i++)
-        if (mentions(chat_template, reasoning_formats[i].closer) ||
+        if ((!reasoning_formats[i].is_harmony && mentions(chat_template, reasoning_formats[i].closer)) ||
             mentions(chat_template, reasoning_formats[i].opener))
             return reasoning_formats[i].name;
     return "none";
@@ -55,6 +62,7 @@ static const char *detect_tools(Text chat_template)
         const char *name;
         const char *marks[2];
     } signs[] = {
+        {HARMONY_NAME, {HARMONY_CHANNEL, HARMONY_MESSAGE}},
         {"deepseekv3", {DEEPSEEK_CALLS_BEGIN, "```json"}},
         {"deepseekv31", {DEEPSEEK_CALLS_BEGIN, DEEPSEEK_SEPARATOR}},
         {"qwen3_coder", {"<tool_call>", "<parameter="}},
@@ -120,6 +128,17 @@ Text reasoning_format_end_mark(const ReasoningFormat *format)
     return text_of(format->closer);
 }
 
+Text reasoning_format_answer_mark(const ReasoningFormat *format)
+{
+    return text_of(format->is_harmony ? HARMONY_MESSAGE : format->closer);
+}
+
+void reasoning_format_prepare_for_grammar(const ReasoningFormat *format, TextBuffer *prompt)
+{
+    if (format && format->is_harmony && text_ends_with(text_buffer_view(prompt), TEXT(HARMONY_TURN)))
+        text_buffer_append_string(prompt, format->opener);
+}
+
 static bool is_mark(Text token, const char *mark)
 {
     return mark && text_is(token, mark);
@@ -127,6 +146,8 @@ static bool is_mark(Text token, const char *mark)
 
 bool formats_need_token(const ReasoningFormat *reasoning, const ToolFormat *tools, Text token)
 {
+    if (((reasoning && reasoning->is_harmony) || (tools && tools->is_harmony)) && harmony_is_mark(token))
+        return true;
     if (reasoning && (is_mark(token, reasoning->opener) || is_mark(token, reasoning->closer)))
         return true;
     for (size_t i = 0; tools && i < FORMAT_MARKS_MAX; i++)

@@ -24,7 +24,7 @@ bool call_take_closer(Scanner *scanner, const char *closer)
     return scanner_take_token(scanner, closer) || scanner_take_end(scanner);
 }
 
-static bool take_arguments(Scanner *scanner, ToolCall *call)
+bool call_take_arguments(Scanner *scanner, ToolCall *call)
 {
     Text object;
     if (!scanner_take_json(scanner, &object) || object.bytes[0] != '{')
@@ -47,7 +47,7 @@ static bool set_arguments(ToolCall *call, Text value)
 {
     Json *string = value.bytes[0] == '"' ? parse(value) : NULL;
     Scanner scanner = {.text = string ? json_text(string) : value};
-    bool ok = take_arguments(&scanner, call) && scanner_take_end(&scanner);
+    bool ok = call_take_arguments(&scanner, call) && scanner_take_end(&scanner);
     json_release(string);
     return ok;
 }
@@ -95,20 +95,20 @@ bool call_read_mistral(Scanner *scanner, ToolCall *call)
     Text id;
     bool has_mark = scanner_take(scanner, "[CALL_ID]") ? scanner_take_through(scanner, "[ARGS]", &id)
                                                        : scanner_take_token(scanner, "[ARGS]");
-    return has_mark && take_arguments(scanner, call);
+    return has_mark && call_take_arguments(scanner, call);
 }
 
 bool call_read_deepseek_v3(Scanner *scanner, ToolCall *call)
 {
     return scanner_take_token(scanner, DEEPSEEK_CALL_BEGIN) && scanner_take_token(scanner, "function") &&
            scanner_take_token(scanner, DEEPSEEK_SEPARATOR) && call_take_name(scanner, call) &&
-           scanner_take_token(scanner, "```json") && take_arguments(scanner, call) &&
+           scanner_take_token(scanner, "```json") && call_take_arguments(scanner, call) &&
            scanner_take_token(scanner, "```") && call_take_closer(scanner, DEEPSEEK_CALL_END);
 }
 
 bool call_read_deepseek_v31(Scanner *scanner, ToolCall *call)
 {
     return scanner_take_token(scanner, DEEPSEEK_CALL_BEGIN) && call_take_name(scanner, call) &&
-           scanner_take_token(scanner, DEEPSEEK_SEPARATOR) && take_arguments(scanner, call) &&
+           scanner_take_token(scanner, DEEPSEEK_SEPARATOR) && call_take_arguments(scanner, call) &&
            call_take_closer(scanner, DEEPSEEK_CALL_END);
 }

@@ -2,7 +2,7 @@
 #include "tokenizer_proc/parsers/reply_parser.h"
 
 #include "common/memory.h"
-#include "tokenizer_proc/parsers/syntax.h"
+#include "tokenizer_proc/parsers/harmony.h"
 
 enum {
     /* A step that waits starts over, so a long call is retried only when it has grown by a fraction. */
@@ -19,6 +19,11 @@ typedef enum {
     PLACE_CONTENT,
     PLACE_INSIDE_RUN, /* of tool calls, just after one */
     PLACE_AFTER_RUN,
+
+    /* In a reply made of messages. */
+    PLACE_HEADER,
+    PLACE_ANALYSIS_BODY,
+    PLACE_ANSWER_BODY,
 } Place;
 
 struct ReplyParser {
@@ -77,9 +82,19 @@ static Step go_to(Place next)
     return (Step){.next = next};
 }
 
+static bool is_forced(const ReplyParser *parser)
+{
+    return parser->tool_format == &forced_tool_format;
+}
+
 static Step step_start(const ReplyParser *parser, Scanner *scanner)
 {
     const ReasoningFormat *format = parser->reasoning_format;
+    if ((format && format->is_harmony) || (parser->tool_format && parser->tool_format->is_harmony)) {
+        if (parser->starts_in_reasoning)
+            return go_to(PLACE_ANALYSIS_BODY);
+        return go_to(is_forced(parser) ? PLACE_ANSWER_START : PLACE_HEADER);
+    }
     bool reasons = format && (scanner_take_token(scanner, format->opener) || parser->starts_in_reasoning);
     return go_to(reasons ? PLACE_REASONING_START : PLACE_ANSWER_START);
 }
@@ -168,6 +183,32 @@ static Step step_inside_run(ReplyParser *parser, Scanner *scanner)
     return go_to(PLACE_AFTER_RUN);
 }
 
+static Step step_header(ReplyParser *parser, Scanner *scanner)
+{
+    HarmonyHeader header;
+    if (!harmony_take_header(scanner, &header))
+        return go_to(PLACE_ANSWER_BODY);
+    /* The prompt opens the reasoning only for a grammar, which has bound this message whatever its header says. */
+    if (parser->starts_in_reasoning)
+        return go_to(is_forced(parser) ? PLACE_ANSWER_START : PLACE_ANSWER_BODY);
+    if (!header.recipient.length)
+        return go_to(header.is_analysis && parser->reasoning_format ? PLACE_ANALYSIS_BODY : PLACE_ANSWER_BODY);
+    text_buffer_truncate(&parser->call.arguments, 0);
+    if (harmony_take_call(scanner, header.recipient, &parser->call))
+        return (Step){PLACE_HEADER, REPLY_TOOL_CALL, text_buffer_view(&parser->call.arguments)};
+    scanner->position = 0;
+    return go_to(PLACE_ANSWER_BODY);
+}
+
+static Step step_body(const ReplyParser *parser, Scanner *scanner)
+{
+    if (harmony_take_end_mark(scanner))
+        return go_to(PLACE_HEADER);
+    harmony_skip_body(scanner);
+    return (Step){parser->place, parser->place == PLACE_ANALYSIS_BODY ? REPLY_REASONING : REPLY_CONTENT,
+                  scanner_since(scanner, 0)};
+}
+
 static Step take_step(ReplyParser *parser, Scanner *scanner)
 {
     switch (parser->place) {
@@ -183,6 +224,11 @@ static Step take_step(ReplyParser *parser, Scanner *scanner)
         return step_content(parser, scanner);
     case PLACE_INSIDE_RUN:
         return step_inside_run(parser, scanner);
+    case PLACE_HEADER:
+        return step_header(parser, scanner);
+    case PLACE_ANALYSIS_BODY:
+    case PLACE_ANSWER_BODY:
+        return step_body(parser, scanner);
     default:
         return step_boundary(parser, scanner, parser->place == PLACE_ANSWER_START);
     }

@@ -14,6 +14,7 @@ struct ReasoningFormat {
     const char *opener;
     const char *closer;
     bool always_reasons; /* even when neither the prompt nor the reply has the opener */
+    bool is_harmony;
 };
 
 typedef struct {
@@ -35,6 +36,7 @@ struct ToolFormat {
     const char *closer;
     CallReader *read_call;
     const char *inner_marks[FORMAT_MARKS_MAX]; /* that read_call looks for, and that may be special tokens */
+    bool is_harmony;                           /* then it has only a name: see harmony.h */
 };
 
 #define DEEPSEEK_CALL_BEGIN "<｜tool▁call▁begin｜>"
@@ -54,6 +56,7 @@ CallReader call_read_python;
 
 /* Steps over white space and the name of an offered tool, and sets the call's function. */
 bool call_take_name(Scanner *scanner, ToolCall *call);
+bool call_take_arguments(Scanner *scanner, ToolCall *call); /* a JSON object */
 /* Models often stop just short of a call's closing mark, so the end of the reply stands for it. */
 bool call_take_closer(Scanner *scanner, const char *closer);
 

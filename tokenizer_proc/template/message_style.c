@@ -51,8 +51,9 @@ static bool renders_well(const Jinja *jinja, const char *sample, MessageStyle st
 
 MessageStyle message_style_probe(const Jinja *jinja, Text source)
 {
-    MessageStyle plain = {.source = source};
-    MessageStyle parts = {.source = source, .content_as_parts = true};
+    MessageStyle plain = {.source = source, .reads_thinking = shows(source, TEXT("message.thinking"))};
+    MessageStyle parts = plain;
+    parts.content_as_parts = true;
     MessageStyle base =
         !renders_well(jinja, sample_text, plain) && renders_well(jinja, sample_text, parts) ? parts : plain;
 

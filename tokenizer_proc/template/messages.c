@@ -159,6 +159,10 @@ static bool write_message(JsonWriter *writer, const Json *message, const Message
     bool ok = write_role(writer, message, style, error) && append_content(&text, json_get(message, "content"), error);
     text_buffer_append(&text, ending);
     write_content(writer, text_buffer_view(&text), json_count(calls) > 0, style);
+    /* Beside calls, such a template takes content or thinking, and refuses both. */
+    const Json *reasoning = json_get(message, "reasoning_content");
+    if (style->reads_thinking && reasoning && !json_get(message, "thinking") && !(json_count(calls) && text.length))
+        json_write_value(writer, "thinking", reasoning);
     text_buffer_release(&text);
     for (JsonMember member = {0}; json_next_member(message, &member);)
         if (strcmp(member.key, "role") != 0 && strcmp(member.key, "content") != 0 &&

@@ -11,6 +11,7 @@ typedef struct {
     bool null_beside_calls; /* a message that only calls tools has null for content, and not "" */
     bool arguments_as_text; /* a tool call's arguments are JSON in a string, and not an object */
     bool short_ids;         /* a tool call's id has nine characters, as Mistral's templates insist */
+    bool reads_thinking;    /* as gpt-oss's does, in place of reasoning_content */
 } MessageStyle;
 
 /* Finds the style by rendering sample conversations. `source` is borrowed. */

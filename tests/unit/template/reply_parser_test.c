@@ -15,6 +15,7 @@ static const char tools_text[] =
 #define FULL_CALL "{\"arguments\": " ARGUMENTS ", \"name\": \"find\"}"
 #define BOTH_CALLS "‹0 f {}›‹1 find " ARGUMENTS "›"
 #define DEEPSEEK(call) "<｜tool▁call▁begin｜>" call "<｜tool▁call▁end｜>"
+#define ANALYSIS(text) "<|channel|>analysis<|message|>" text "<|end|><|start|>assistant"
 
 /* The result is written with «reasoning» and ‹index name arguments›. NULL means that the reply is all content. */
 typedef struct {
@@ -82,6 +83,20 @@ static const Case cases[] = {
     {"none", "pythonic", "See [1]. [f(), find(s='a\\'\\u00e9)]', n=-1.5e3, o={\"k\": (True, None,)}, m='''x\n''')]",
      "See [1]. ‹0 f {}›‹1 find {\"s\":\"a'é)]\",\"n\":-1.5e3,\"o\":{\"k\":[true,null]},\"m\":\"x\\n\"}›"},
     {"none", "pythonic", "[find(1)] [find(s=x)] [find(n=1 2)] [other()] [f", NULL},
+
+    {"gpt-oss", "none", ANALYSIS("é <|a") "<|channel|>final<|message|>é<b<|return|>", "«é <|a»é<b"},
+    {"gpt-oss", "gpt-oss",
+     ANALYSIS("a") "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant to=functions.f<|channel|>commentary "
+                   "json<|message|>{}<|call|><|start|>assistant<|channel|>commentary to=functions.find "
+                   "<|constrain|>json<|message|>" ARGUMENTS,
+     "«a»Wait." BOTH_CALLS},
+    {"none", "gpt-oss", " to=functions.f<|channel|>commentary<|message|>{}", "‹0 f {}›"},
+    {"none", "gpt-oss", ANALYSIS("a") "<|channel|>final<|message|>b", "ab"},
+    {"gpt-oss", "gpt-oss", "<|channel|>commentary to=functions.finder<|message|>{}", NULL},
+    {"gpt-oss", "gpt-oss", "<|channel|>analysis to=python<|message|>print(1)", NULL},
+    {"gpt-oss", "gpt-oss", "<|channel|>commentary to=functions.f<|message|>{\"a\": \"cut", NULL},
+    {"gpt-oss", "none", ANALYSIS("a") "<|channel|>fin", "«a»"},
+    {"gpt-oss", "gpt-oss", "the rest of an answer", NULL},
 
     {"none", "forced", "[ " EMPTY_CALL ",\n" FULL_CALL " ]", BOTH_CALLS},
     {"deepseek-r1", "forced", "a</think>[" EMPTY_CALL ", {\"name\": \"fi", "«a»‹0 f {}›, {\"name\": \"fi"},
@@ -168,7 +183,8 @@ static void a_reply_that_ends_anywhere_streams_as_it_reads_whole(void **state)
     for (const Case *test = cases; test < cases + COUNT_OF(cases); test++) {
         for (Text reply = text_of(test->reply); reply.length; reply.length--) {
             TextBuffer whole = run(test, reply, reply.length, 1);
-            if (strcmp(test->reasoning, "none") == 0 && !strstr(text_buffer_view(&whole).bytes, "‹"))
+            bool drops_marks = strcmp(test->reasoning, "none") != 0 || strcmp(test->tools, "gpt-oss") == 0;
+            if (!drops_marks && !strstr(text_buffer_view(&whole).bytes, "‹"))
                 EXPECT(text_equal(text_buffer_view(&whole), reply), "Part of %.*s is lost", TEXT_ARGUMENTS(reply));
             expect_run(test, reply, 1, 1, text_buffer_view(&whole));
             text_buffer_release(&whole);
