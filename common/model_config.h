@@ -10,6 +10,7 @@
 #include "common/error.h"
 #include "common/expert_config.h"
 #include "common/latent_config.h"
+#include "common/mask_config.h"
 #include "common/options.h"
 #include "common/quantization_config.h"
 #include "common/rope_config.h"
@@ -58,6 +59,7 @@ typedef struct {
     double score_divisor;   /* scores are divided by its root; 0 for the head's width */
     double score_cap;       /* both are soft, and 0 for none */
     double logit_cap;
+    MaskConfig mask;
     WindowConfig window;
     RopeConfig rope;
     RopeConfig window_rope; /* of the layers in `window`, if it has a theta */

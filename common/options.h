@@ -61,6 +61,8 @@ typedef struct {
     int32_t max_queued_requests;
     int32_t max_open_bodies_mib;
     int32_t max_total_tokens;
+    double swa_full_tokens_ratio;
+    bool disable_hybrid_swa_memory;
     int32_t chunked_prefill_size; /* -1: as large as max_prefill_tokens */
     int32_t max_prefill_tokens;
     int32_t page_size;
@@ -98,6 +100,8 @@ typedef struct {
     const char *attention_backend;         /* NULL picks the fastest that can serve the model */
     const char *prefill_attention_backend; /* NULL takes attention_backend, like the next */
     const char *decode_attention_backend;
+    const char *attention_mask;
+    int32_t attention_mask_token;
     int32_t cpu_threads; /* for each rank */
     int32_t cuda_graph_max_bs;
     bool disable_cuda_graph;

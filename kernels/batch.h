@@ -16,6 +16,7 @@ typedef struct {
     int32_t logit_rows;     /* rows in one pass of the head */
     int32_t page_tokens;    /* a power of two */
     int32_t pages_per_slot; /* the width of the page table */
+    int32_t window_tokens;  /* of the sliding layers, if they have pages of their own; otherwise 0 */
 } BatchLimits;
 
 /* What the host knows of a step when it launches it. Grids depend on this alone. */
@@ -86,7 +87,7 @@ typedef struct {
     const StepInput *input;
 
     /* The slot table lasts from step to step. */
-    int32_t *page_table;  /* [slots][pages_per_slot] */
+    int32_t *page_table;  /* [slots][pages_per_slot], and as many rows again for any window pages */
     int32_t *slot_length; /* [slots] tokens whose KV is written or being written */
     int32_t *slot_token;  /* [slots] the last token drawn */
     int32_t *kv_tokens;   /* [pages * page_tokens] the token behind each KV entry: the history that penalties read */

@@ -155,6 +155,7 @@ typedef struct {
     /* The variants of grouped-query attention. With all of them zero it is plain causal attention. */
     MaskRule mask;
     int32_t window_tokens; /* a query sees no key this far behind it, or further */
+    bool has_window_pages; /* its pool's pages are in the page table's second half, and only within the window */
     float soft_cap;        /* a scaled score s becomes soft_cap * tanh(s / soft_cap) */
 } AttentionSpec;
 

@@ -37,6 +37,12 @@ static int32_t pages_to_reserve(const Shard *shard, const Request *request, int3
     return growth - (int32_t)(growth * (1.0 - shard->reserve_share));
 }
 
+/* `pages` is how many it has, or has reserved, from the first of its window on. */
+static int32_t window_pages_to_reserve(const Shard *shard, int32_t pages, int32_t held_pages)
+{
+    return MAX(MIN(pages, shard->scheduler->window_span_pages) - held_pages, 0);
+}
+
 /* The longest-prefix policy */
 
 static void estimate_hit(const Shard *shard, Request *request)
@@ -79,9 +85,14 @@ static Request *find_outranked(const Shard *shard, const Request *request)
 static void count_reserve(Admission *admission)
 {
     const Shard *shard = admission->shard;
-    admission->reserved_pages = 0;
-    for (Request *request = TAILQ_FIRST(&shard->running); request; request = TAILQ_NEXT(request, queue_entry))
-        admission->reserved_pages += pages_to_reserve(shard, request, (int32_t)request->table.pages.count);
+    admission->reserved_pages = admission->reserved_window_pages = 0;
+    for (Request *request = TAILQ_FIRST(&shard->running); request; request = TAILQ_NEXT(request, queue_entry)) {
+        const PageTable *table = &request->table;
+        int32_t growth = pages_to_reserve(shard, request, (int32_t)table->pages.count);
+        admission->reserved_pages += growth;
+        admission->reserved_window_pages += window_pages_to_reserve(
+            shard, (int32_t)table->pages.count + growth - table->window_first, table->window_end - table->window_first);
+    }
 }
 
 void admission_gather(Admission *admission)
@@ -102,11 +113,17 @@ static bool try_to_start(Admission *admission, Request *request, PrefixMatch mat
 {
     Shard *shard = admission->shard;
     int32_t page_count = pages_for(shard, request_known_tokens(request));
-    int64_t reserved = admission->reserved_pages + pages_to_reserve(shard, request, page_count);
+    int32_t growth = pages_to_reserve(shard, request, page_count);
+    int64_t reserved = admission->reserved_pages + growth;
+    int64_t window_reserved =
+        admission->reserved_window_pages +
+        window_pages_to_reserve(shard, page_count + growth - match.window_first, match.page_count - match.window_first);
     int64_t needed = page_count - match.page_count + match.idle_count + reserved;
-    if (!shard->free_slots.count || needed > page_pool_available_count(shard->pool))
+    if (!shard->free_slots.count || needed > page_pool_available_count(shard->pool) ||
+        match.idle_window_count + window_reserved > page_pool_available_window_count(shard->pool))
         return false;
     admission->reserved_pages = reserved;
+    admission->reserved_window_pages = window_reserved;
     state_start(shard, request, match);
     return true;
 }
@@ -117,6 +134,9 @@ Request *admission_start_next(Admission *admission, const Request *rival)
     while (admission->next < admission->candidate_count) {
         Request *request = admission->candidates[admission->next];
         if (rival && request->priority <= rival->priority)
+            break;
+        if (shard->scheduler->keeps_prompts_whole &&
+            admission->step->row_count + request->prompt_tokens > shard->scheduler->step_rows_max)
             break;
         PrefixMatch match = page_pool_match(shard->pool, request_reusable_prefix(request));
         if (match.more_is_promised) {

@@ -13,13 +13,15 @@ enum {
     ADMISSION_CANDIDATES_MAX = 512, /* how far into the queue one step looks */
 };
 
-/* One step's pass over the waiting queue. It begins zeroed, but for `shard`. */
+/* One step's pass over the waiting queue. It begins zeroed, but for `shard` and `step`. */
 typedef struct {
     Shard *shard;
     Request *candidates[ADMISSION_CANDIDATES_MAX];
     size_t candidate_count;
     size_t next;
+    const Step *step; /* being filled */
     int64_t reserved_pages;
+    int64_t reserved_window_pages;
 } Admission;
 
 /* Without this, there are no candidates. */

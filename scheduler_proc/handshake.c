@@ -54,6 +54,7 @@ static bool check_agreement(Comparison hellos)
            same_number(hellos, "vocabulary_size", a->vocabulary_size, b->vocabulary_size) &&
            same_number(hellos, "context_length", a->context_tokens, b->context_tokens) &&
            same_number(hellos, "page_size", a->page_tokens, b->page_tokens) &&
+           same_number(hellos, "sliding_window", a->window_tokens, b->window_tokens) &&
            same_number(hellos, "max_running_requests", a->slot_count, b->slot_count) &&
            same_number(hellos, "chunked_prefill_size", a->step_tokens, b->step_tokens) &&
            same_number(hellos, "cuda_graph_max_bs", a->graph_tokens, b->graph_tokens) &&
@@ -89,6 +90,7 @@ static bool take_hello(Handshake *handshake, int32_t rank, const Pb__Hello *hell
         handshake->agreed = message_copy(&handshake->arena, &hello->base);
     Pb__Capacity *capacity = handshake->agreed->capacity;
     capacity->page_count = MIN(capacity->page_count, hello->capacity->page_count);
+    capacity->window_page_count = MIN(capacity->window_page_count, hello->capacity->window_page_count);
     return true;
 }
 

@@ -2,6 +2,8 @@
 
 #include "common/arithmetic.h"
 #include "common/error.h"
+#include "common/window_pages.h"
+#include "scheduler_proc/window_pool.h"
 
 typedef enum {
     PAGE_PRIVATE, /* or free */
@@ -24,7 +26,9 @@ struct PagePool {
     PageId first_unused; /* it and the pages above it are free too, and their records cost no memory yet */
     ARRAY(PageId) free_pages;
     Page *pages;
-    PrefixIndex *index; /* NULL when caching is off */
+    PrefixIndex *index;  /* NULL when caching is off */
+    WindowPool *windows; /* NULL without a second pool */
+    int32_t window_tokens;
 };
 
 PagePool *page_pool_create(int32_t page_count, int32_t page_tokens, bool caches)
@@ -40,8 +44,16 @@ PagePool *page_pool_create(int32_t page_count, int32_t page_tokens, bool caches)
     return pool;
 }
 
+void page_pool_add_windows(PagePool *pool, int32_t window_page_count, int32_t window_tokens)
+{
+    pool->windows = window_pool_create(window_page_count, pool->page_count);
+    pool->window_tokens = window_tokens;
+}
+
 void page_pool_destroy(PagePool *pool)
 {
+    if (pool->windows)
+        window_pool_destroy(pool->windows);
     if (pool->index)
         prefix_index_destroy(pool->index);
     free(pool->free_pages.items);
@@ -86,6 +98,8 @@ static void make_free(PagePool *pool, PageId id)
 {
     if (pool->pages[id].state != PAGE_PRIVATE)
         prefix_index_remove(pool->index, id);
+    if (pool->windows)
+        window_pool_forget(pool->windows, id);
     pool->pages[id].state = PAGE_PRIVATE;
     array_push(&pool->free_pages, id);
 }
@@ -151,6 +165,28 @@ static void cache_next_page(PagePool *pool, PageTable *table, PrefixKey key, Pag
     pool->pages[id].state = state;
 }
 
+/* The longest start of a match whose last window still has all its companions. */
+static PrefixMatch cut_to_whole_window(const PagePool *pool, PrefixMatch match)
+{
+    int32_t idle_passed = 0;
+    PageId id = match.last_page;
+    for (int32_t ordinal = match.page_count - 1;; ordinal--) {
+        match.window_first =
+            window_first_page(pool->window_tokens, pool->page_tokens, match.page_count * pool->page_tokens);
+        if (ordinal < match.window_first)
+            return match;
+        PageId parent = prefix_index_parent(pool->index, id);
+        idle_passed += pool->pages[id].holder_count == 0;
+        match.idle_window_count += !window_pool_is_held(pool->windows, id);
+        if (window_pool_find(pool->windows, id) == NO_PAGE) {
+            match = (PrefixMatch){parent, ordinal, match.idle_count - idle_passed,
+                                  .more_is_promised = match.more_is_promised};
+            idle_passed = 0;
+        }
+        id = parent;
+    }
+}
+
 PrefixMatch page_pool_match(const PagePool *pool, Prefix prefix)
 {
     PrefixMatch match = {.last_page = NO_PAGE};
@@ -163,7 +199,7 @@ PrefixMatch page_pool_match(const PagePool *pool, Prefix prefix)
         match.last_page = id;
         match.idle_count += pool->pages[id].holder_count == 0;
     }
-    return match;
+    return pool->windows ? cut_to_whole_window(pool, match) : match;
 }
 
 void page_pool_share(PagePool *pool, PageTable *table, PrefixMatch match)
@@ -178,6 +214,9 @@ void page_pool_share(PagePool *pool, PageTable *table, PrefixMatch match)
         hold(pool, id);
         id = prefix_index_parent(pool->index, id);
     }
+    table->window_first = table->window_end = match.window_first;
+    while (pool->windows && table->window_end < match.page_count)
+        window_pool_hold(pool->windows, table->pages.items[table->window_end++]);
 }
 
 bool page_pool_extend(PagePool *pool, PageTable *table, int32_t count)
@@ -190,6 +229,37 @@ bool page_pool_extend(PagePool *pool, PageTable *table, int32_t count)
         array_push(&table->pages, id);
     }
     return true;
+}
+
+int32_t page_pool_available_window_count(const PagePool *pool)
+{
+    return pool->windows ? window_pool_available_count(pool->windows) : INT32_MAX;
+}
+
+int32_t page_pool_open_window(PagePool *pool, PageTable *table, int32_t end)
+{
+    if (!pool->windows)
+        return end;
+    while (table->window_end * pool->page_tokens < end && window_pool_available_count(pool->windows) > 0)
+        window_pool_attach(pool->windows, table->pages.items[table->window_end++]);
+    return MIN(end, table->window_end * pool->page_tokens);
+}
+
+static void close_window_before(PagePool *pool, PageTable *table, int32_t ordinal)
+{
+    while (table->window_first < ordinal)
+        window_pool_let_go(pool->windows, table->pages.items[table->window_first++]);
+}
+
+void page_pool_slide_window(PagePool *pool, PageTable *table, int32_t position)
+{
+    if (pool->windows)
+        close_window_before(pool, table, window_first_page(pool->window_tokens, pool->page_tokens, position));
+}
+
+PageId page_pool_companion(const PagePool *pool, PageId page)
+{
+    return window_pool_find(pool->windows, page);
 }
 
 void page_pool_promise(PagePool *pool, PageTable *table, Prefix prefix)
@@ -221,6 +291,8 @@ static void cache_written_pages(PagePool *pool, PageTable *table, Prefix written
         }
         if (pool->pages[twin].state == PAGE_PROMISED)
             return;
+        if (pool->windows)
+            window_pool_hand_over(pool->windows, table->pages.items[table->cached_count], twin);
         hold(pool, twin);
         let_go(pool, table->pages.items[table->cached_count]);
         table->pages.items[table->cached_count++] = twin;
@@ -229,6 +301,7 @@ static void cache_written_pages(PagePool *pool, PageTable *table, Prefix written
 
 void page_pool_release(PagePool *pool, PageTable *table, Prefix written)
 {
+    close_window_before(pool, table, table->window_end);
     cache_written_pages(pool, table, written);
     while (table->pages.count)
         let_go(pool, table->pages.items[--table->pages.count]);

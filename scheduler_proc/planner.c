@@ -20,41 +20,68 @@ static bool wants_row(const Request *request)
 
 static void issue_rows(Shard *shard, Step *step, Request *request, int32_t count)
 {
+    step_add_window_page_writes(step, request, shard->pool);
     step_add_rows(step, request, count);
     if (request->issued_rows == request_row_limit(request) && !request->open_guesses)
         state_drain(shard, request);
 }
 
-/* Finds room for the request's next row, by preempting from the end of the queue if it must. It fails while pages are
- * on their way back from draining requests, and when the request has had to preempt itself. */
-static bool find_room(Shard *shard, Step *step, Request *request)
+/* Frees pages for a request, by preempting from the end of the queue. It fails while pages are on their way back from
+ * draining requests, and when the request has had to preempt itself. */
+static bool push_out_last(Shard *shard, const Request *request)
+{
+    if (shard->draining_count)
+        return false;
+    Request *victim = TAILQ_LAST(&shard->running, RequestQueue);
+    admission_note_shortage(shard);
+    state_preempt(shard, victim);
+    return victim != request;
+}
+
+static bool find_page(Shard *shard, Step *step, Request *request)
 {
     int32_t page_count = (int32_t)request->table.pages.count;
     if (request->issued_rows < (int64_t)page_count * shard->scheduler->page_tokens)
         return true;
-    while (!page_pool_extend(shard->pool, &request->table, 1)) {
-        if (shard->draining_count)
+    while (!page_pool_extend(shard->pool, &request->table, 1))
+        if (!push_out_last(shard, request))
             return false;
-        Request *victim = TAILQ_LAST(&shard->running, RequestQueue);
-        admission_note_shortage(shard);
-        state_preempt(shard, victim);
-        if (victim == request)
-            return false;
-    }
     step_add_page_write(step, request, page_count);
     return true;
 }
 
-/* Returns whether all of them found room. */
+/* A chunk of a prompt holds window pages beyond its window, so while one is in flight it is enough to wait. */
+static bool clear_window_page(Shard *shard, const Step *step, const Request *request)
+{
+    if (request->issued_rows < (int64_t)request->table.window_end * shard->scheduler->page_tokens)
+        return true;
+    bool awaits_chunk = shard->scheduler->retired_steps < step->number && state_step(shard, step->number - 1)->has_long;
+    while (page_pool_available_window_count(shard->pool) == 0)
+        if (awaits_chunk || !push_out_last(shard, request))
+            return false;
+    return true;
+}
+
+/* For the request's next row. Nothing is taken unless it all fits, since a step with no rows is never sent. */
+static bool find_room(Shard *shard, Step *step, Request *request)
+{
+    if (!clear_window_page(shard, step, request) || !find_page(shard, step, request))
+        return false;
+    page_pool_open_window(shard->pool, &request->table, request->issued_rows + 1);
+    return true;
+}
+
+/* Prompts under way find room for a row here too, in their turn. Returns whether all found it. */
 static bool add_decodes(Shard *shard, Step *step)
 {
     bool all_fit = true;
     for (Request *request = TAILQ_FIRST(&shard->running), *next; request; request = next) {
-        bool runs = wants_row(request) && find_room(shard, step, request);
-        all_fit = all_fit && (runs || !wants_row(request));
+        bool decodes = wants_row(request);
+        bool fits = request->issued_rows == request_row_limit(request) || find_room(shard, step, request);
+        all_fit = all_fit && fits;
         /* Only now, since finding room may have preempted the next request, or this one if it was the last. */
         next = request->state == REQUEST_RUNNING ? TAILQ_NEXT(request, queue_entry) : NULL;
-        if (runs && !guesses_issue(shard, step, request))
+        if (decodes && fits && !guesses_issue(shard, step, request))
             issue_rows(shard, step, request, 1);
     }
     return all_fit;
@@ -78,8 +105,12 @@ static int32_t choose_row_budget(const Scheduler *scheduler, int32_t decode_rows
 static void add_chunk(Shard *shard, Step *step, Request *request, int32_t row_budget)
 {
     int32_t count = MIN(request->admitted_tokens - request->issued_rows, row_budget - step->row_count);
+    if (shard->scheduler->keeps_prompts_whole && request->issued_rows == 0)
+        count = request->prompt_tokens;
+    count = page_pool_open_window(shard->pool, &request->table, request->issued_rows + count) - request->issued_rows;
     shard->load.prompt_tokens_computed += (uint64_t)count;
-    issue_rows(shard, step, request, count);
+    if (count > 0)
+        issue_rows(shard, step, request, count);
 }
 
 static void start_prompts(Admission *admission, Step *step, int32_t row_budget, const Request *rival)
@@ -109,7 +140,7 @@ static void add_prompts(Admission *admission, Step *step, int32_t row_budget)
 static void fill_with_prompts(Shard *shard, Step *step, bool has_streams)
 {
     size_t decode_count = step->sequences.count;
-    Admission admission = {.shard = shard};
+    Admission admission = {.shard = shard, .step = step};
     if (shard->has_room)
         admission_gather(&admission);
     add_prompts(&admission, step, choose_row_budget(shard->scheduler, step->row_count, has_streams));

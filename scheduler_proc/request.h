@@ -52,6 +52,7 @@ struct Request {
     PageTable table;
     int32_t admitted_tokens; /* known when it took the slot; the tokens of later rows are read on the device */
     int32_t issued_rows;     /* cache hits included, and open guesses */
+    int32_t told_window_end; /* the workers know the window pages before this one */
     int32_t steps_in_flight;
     int32_t open_guesses;   /* in steps that are not yet settled */
     uint32_t wrong_guesses; /* taken back so far; it may wrap */

@@ -189,6 +189,7 @@ static void retire_sequence(Shard *shard, Cursor *at)
 {
     Request *request = at->sequence->request;
     request->steps_in_flight--;
+    page_pool_slide_window(shard->pool, &request->table, at->sequence->end);
     if (request->is_finished) {
         state_settle(shard, request);
         return;

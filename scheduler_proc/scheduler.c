@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "common/arithmetic.h"
+#include "common/window_pages.h"
 #include "scheduler_proc/admission.h"
 #include "scheduler_proc/controls.h"
 #include "scheduler_proc/planner.h"
@@ -16,10 +17,13 @@ static void start_shard(Scheduler *scheduler, int32_t number, const Pb__Capacity
     *shard = (Shard){
         .scheduler = scheduler,
         .ranks = {number * rank_count, rank_count},
-        .pool = page_pool_create(capacity->page_count, capacity->page_tokens, !scheduler->options->disable_radix_cache),
+        .pool = page_pool_create(capacity->page_count, capacity->page_tokens,
+                                 !scheduler->options->disable_radix_cache && !capacity->keeps_prompts_whole),
         .reserve_share = ADMISSION_FIRST_RESERVE_SHARE,
         .load = PB__LOAD__INIT,
     };
+    if (capacity->window_tokens)
+        page_pool_add_windows(shard->pool, capacity->window_page_count, capacity->window_tokens);
     shard->load.shard = number;
     TAILQ_INIT(&shard->waiting);
     TAILQ_INIT(&shard->running);
@@ -47,6 +51,9 @@ Scheduler *scheduler_create(const Options *options, const Pb__Capacity *capacity
         .rank_count = rank_count,
         .vocabulary_size = capacity->vocabulary_size,
         .page_tokens = capacity->page_tokens,
+        .window_span_pages =
+            capacity->window_tokens ? window_span_pages(capacity->window_tokens, capacity->page_tokens) : 0,
+        .keeps_prompts_whole = capacity->keeps_prompts_whole,
         .step_rows_max = capacity->step_tokens,
         .request_tokens_max = (int32_t)MIN(pool_tokens, capacity->context_tokens),
         .guess_policy = {speculation_of(options), .is_fixed = options->speculative_fixed_depth},
@@ -118,7 +125,8 @@ static bool take_submit(Scheduler *scheduler, const Pb__Submit *submit, Error *e
         return error_set(error, ERROR_SYSTEM, "The tokenizer process asked for shard %d of %d.", submit->shard,
                          scheduler->layout.shard_count);
     Error fault;
-    if (!submit_check(submit, scheduler->vocabulary_size, scheduler->request_tokens_max, &fault)) {
+    if (!submit_check(submit, scheduler->vocabulary_size, scheduler->request_tokens_max, &fault) ||
+        (scheduler->keeps_prompts_whole && !submit_check_whole_prompt(submit, scheduler->step_rows_max, &fault))) {
         outbox_add_refusal(&scheduler->outbox, submit->id, fault.message);
         return true;
     }

@@ -71,6 +71,7 @@ void state_start(Shard *shard, Request *request, PrefixMatch match)
 
     int32_t page_count = DIVIDE_UP(request->admitted_tokens, shard->scheduler->page_tokens);
     page_pool_share(shard->pool, &request->table, match);
+    request->told_window_end = match.window_first;
     CHECK(page_pool_extend(shard->pool, &request->table, page_count - match.page_count));
     page_pool_promise(shard->pool, &request->table, request_prefix(request, request->admitted_tokens));
 

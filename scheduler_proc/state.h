@@ -60,8 +60,10 @@ struct Scheduler {
     int32_t rank_count;
     int32_t vocabulary_size;
     int32_t page_tokens;
-    int32_t step_rows_max; /* of a shard */
+    int32_t window_span_pages; /* 0 unless sliding layers have pages of their own */
+    int32_t step_rows_max;     /* of a shard */
     int32_t request_tokens_max;
+    bool keeps_prompts_whole;
     int64_t now_ns;
 
     Shard *shards;

@@ -9,6 +9,7 @@ void step_begin(Step *step, uint64_t number)
     step->sequences.count = step->admissions.count = step->page_writes.count = 0;
     step->slots.count = step->token_counts.count = step->followers.count = step->tokens.count = 0;
     step->guess_depths.count = 0;
+    step->window_page_writes.count = 0;
     step->report_count = 0;
     step->has_long = false;
     step->result = NULL;
@@ -20,6 +21,7 @@ void step_release(Step *step)
     free(step->sequences.items);
     free(step->admissions.items);
     free(step->page_writes.items);
+    free(step->window_page_writes.items);
     free(step->slots.items);
     free(step->token_counts.items);
     free(step->followers.items);
@@ -34,6 +36,16 @@ void step_add_page_write(Step *step, const Request *request, int32_t ordinal)
     array_push(&step->page_writes, request->slot);
     array_push(&step->page_writes, ordinal);
     array_push(&step->page_writes, request->table.pages.items[ordinal]);
+}
+
+void step_add_window_page_writes(Step *step, Request *request, const PagePool *pool)
+{
+    for (; request->told_window_end < request->table.window_end; request->told_window_end++) {
+        array_push(&step->window_page_writes, request->slot);
+        array_push(&step->window_page_writes, request->told_window_end);
+        array_push(&step->window_page_writes,
+                   page_pool_companion(pool, request->table.pages.items[request->told_window_end]));
+    }
 }
 
 void step_add_admission(Step *step, const Request *request)
@@ -116,6 +128,8 @@ Pb__Step step_message(const Step *step)
     message.n_admissions = step->admissions.count;
     message.page_writes = step->page_writes.items;
     message.n_page_writes = step->page_writes.count;
+    message.window_page_writes = step->window_page_writes.items;
+    message.n_window_page_writes = step->window_page_writes.count;
     message.slots = step->slots.items;
     message.token_counts = step->token_counts.items;
     message.followers = step->followers.items;

@@ -30,6 +30,7 @@ typedef struct {
 
     ARRAY(Pb__Admission *) admissions;
     ARRAY(int32_t) page_writes;
+    ARRAY(int32_t) window_page_writes;
     ARRAY(int32_t) slots;
     ARRAY(int32_t) token_counts;
     ARRAY(int32_t) followers;
@@ -51,6 +52,8 @@ void step_release(Step *step);
 /* Tells the workers of a request that has just taken its slot, and of its pages. */
 void step_add_admission(Step *step, const Request *request);
 void step_add_page_write(Step *step, const Request *request, int32_t ordinal);
+/* Tells them of the window pages that it has come to hold. */
+void step_add_window_page_writes(Step *step, Request *request, const PagePool *pool);
 /* Issues the request's next rows, whose pages it must have. Past its admitted tokens, rows come one at a time. */
 void step_add_rows(Step *step, Request *request, int32_t count);
 /* Lets the last sequence added, which must be a decoding one, make `count` guesses. */

@@ -97,3 +97,12 @@ bool submit_check(const Pb__Submit *submit, int32_t vocabulary_size, int32_t req
            (!submit->resume || check_resume(submit, vocabulary_size, error)) &&
            (!submit->scoring || check_scoring(submit->scoring, vocabulary_size, error));
 }
+
+bool submit_check_whole_prompt(const Pb__Submit *submit, int32_t step_rows_max, Error *error)
+{
+    return submit->n_prompt <= (size_t)step_rows_max ||
+           error_set(error, ERROR_BAD_REQUEST,
+                     "The input (%zu tokens) attends both ways, so it must fit in one step of %d tokens "
+                     "(--chunked-prefill-size).",
+                     submit->n_prompt, step_rows_max);
+}

@@ -84,7 +84,8 @@ static void write_rank(DryRun *run, Rank *rank)
     Layout layout = layout_make(run->options, run->topology.rank_count, 0, run->limits.rows);
     text_buffer_format(run->out, "%4d  %5d  %11.2f  %11.2f  %6.2f  %16zu  %9d\n", number,
                        layout_shard_of(&layout, number), use->weight_bytes / GIB, use->working_bytes / GIB,
-                       page_count * (use->page_bytes / GIB), use->page_bytes / run->limits.page_tokens,
+                       memory_plan_pool_bytes(&rank->policy, &run->limits, use, page_count) / GIB,
+                       (use->page_bytes + use->window_page_bytes) / run->limits.page_tokens,
                        MAX(page_count - 1, 0) * run->limits.page_tokens);
 }
 

@@ -5,6 +5,7 @@
 #include "common/arithmetic.h"
 #include "common/speculation.h"
 #include "common/weight_codes.h"
+#include "common/window_pages.h"
 #include "dp_attention/layout.h"
 
 #define GIB (1024.0 * 1024 * 1024)
@@ -75,6 +76,15 @@ static int32_t choose_rows(const Options *options, const Tier *tier)
     return options->chunked_prefill_size < 0 ? options->max_prefill_tokens : tier->rows;
 }
 
+/* Guesses, and prompts that run whole, take their pages from the one table. */
+static int32_t choose_window_tokens(const MemoryPolicy *policy)
+{
+    const Options *options = policy->options;
+    bool needs_one_table = options->disable_hybrid_swa_memory || speculation_of(options).kind != SPECULATION_NONE ||
+                           mask_looks_ahead(policy->config->mask.rule);
+    return needs_one_table ? 0 : policy->config->window.tokens;
+}
+
 bool memory_plan_limits(const MemoryPolicy *policy, size_t total_bytes, BatchLimits *limits, Error *error)
 {
     const Options *options = policy->options;
@@ -82,6 +92,7 @@ bool memory_plan_limits(const MemoryPolicy *policy, size_t total_bytes, BatchLim
     if (!choose_page_tokens(policy, &limits->page_tokens, error))
         return false;
     limits->pages_per_slot = DIVIDE_UP(policy->config->context_tokens, limits->page_tokens);
+    limits->window_tokens = choose_window_tokens(policy);
     limits->slots =
         options->max_running_requests > 0 ? layout_share_of(options, options->max_running_requests) : tier->slots;
     limits->rows = MAX(layout_share_of(options, choose_rows(options, tier)), limits->slots);
@@ -128,15 +139,42 @@ static double cpu_pool_bytes(const MemoryPolicy *policy, const BatchLimits *limi
         return fmin(static_pool_bytes(policy, use, policy->options->mem_fraction_static), 0.9 * room);
     if (policy->options->max_total_tokens > 0)
         return 0.9 * room;
-    double context_bytes = (limits->pages_per_slot + 1.0) * (double)use->page_bytes;
+    double context_bytes = (limits->pages_per_slot + 1.0) * (double)(use->page_bytes + use->window_page_bytes);
     return fmin(fmin(fmax(2 * GIB, context_bytes), context_bytes * limits->slots), room / 2);
+}
+
+int32_t memory_plan_window_pages(const MemoryPolicy *policy, const BatchLimits *limits, int32_t page_count)
+{
+    if (!limits->window_tokens)
+        return 0;
+    /* Beyond what the running requests and two steps' prompts can hold, as much again serves the prefix cache. */
+    double span = window_span_pages(limits->window_tokens, limits->page_tokens);
+    double useful = 2 * (limits->slots * span + (double)STEPS_IN_FLIGHT_MAX * limits->rows / limits->page_tokens);
+    double pages = fmax(fmin(policy->options->swa_full_tokens_ratio * (page_count - 1), useful), span);
+    return (int32_t)fmin(pages + 1, page_count);
+}
+
+size_t memory_plan_pool_bytes(const MemoryPolicy *policy, const BatchLimits *limits, const MemoryUse *use,
+                              int32_t page_count)
+{
+    return page_count * use->page_bytes + memory_plan_window_pages(policy, limits, page_count) * use->window_page_bytes;
+}
+
+static int32_t count_fitting_pages(const MemoryPolicy *policy, const BatchLimits *limits, const MemoryUse *use,
+                                   double pool_bytes)
+{
+    int32_t count = 0;
+    for (int32_t bit = 1 << 30; bit; bit >>= 1)
+        if ((double)memory_plan_pool_bytes(policy, limits, use, count | bit) <= pool_bytes)
+            count |= bit;
+    return count;
 }
 
 bool memory_plan_pages(const MemoryPolicy *policy, const BatchLimits *limits, const MemoryUse *use, int32_t *page_count,
                        Error *error)
 {
     double pool_bytes = is_cpu(policy) ? cpu_pool_bytes(policy, limits, use) : gpu_pool_bytes(policy, use);
-    double fitting_pages = floor(pool_bytes / (double)use->page_bytes) - 1;
+    double fitting_pages = count_fitting_pages(policy, limits, use, pool_bytes) - 1;
     if (fitting_pages < 1)
         return error_set(error, ERROR_UNAVAILABLE,
                          "No memory is left for the KV cache on %s: of %.2f GiB, the weights take %.2f, working memory "
@@ -160,8 +198,13 @@ void memory_plan_log(const MemoryPolicy *policy, const BatchLimits *limits, cons
     WeightCode code = policy->config->quantization.format.code;
     log_write(level, "Memory on %s: weights %.2f GiB (%s), KV cache %.2f GiB, working %.2f GiB, of %.1f GiB",
               policy->device->name, use->weight_bytes / GIB, code ? code_name(code) : dtype_name(policy->config->dtype),
-              (double)page_count * (double)use->page_bytes / GIB, use->working_bytes / GIB, use->total_bytes / GIB);
+              (double)memory_plan_pool_bytes(policy, limits, use, page_count) / GIB, use->working_bytes / GIB,
+              use->total_bytes / GIB);
     log_write(level, "Room%s for %d tokens in pages of %d, %d running requests, %d tokens a step, a context of %d",
               options_shard_count(policy->options) > 1 ? " in each shard" : "", (page_count - 1) * limits->page_tokens,
               limits->page_tokens, limits->slots, limits->rows, policy->config->context_tokens);
+    if (limits->window_tokens)
+        log_write(level, "The layers with a window of %d tokens have their own room, for %d tokens",
+                  limits->window_tokens,
+                  (memory_plan_window_pages(policy, limits, page_count) - 1) * limits->page_tokens);
 }

@@ -12,6 +12,7 @@ typedef struct {
     size_t weight_bytes;
     size_t working_bytes; /* activations, step buffers and the backend's workspace */
     size_t page_bytes;
+    size_t window_page_bytes;
 } MemoryUse;
 
 typedef struct {
@@ -27,5 +28,10 @@ bool memory_plan_limits(const MemoryPolicy *policy, size_t total_bytes, BatchLim
 /* The count includes page 0. */
 bool memory_plan_pages(const MemoryPolicy *policy, const BatchLimits *limits, const MemoryUse *use, int32_t *page_count,
                        Error *error);
+
+/* What goes with that many main pages: the sliding layers' own (0 if they have none), and the size of both pools. */
+int32_t memory_plan_window_pages(const MemoryPolicy *policy, const BatchLimits *limits, int32_t page_count);
+size_t memory_plan_pool_bytes(const MemoryPolicy *policy, const BatchLimits *limits, const MemoryUse *use,
+                              int32_t page_count);
 
 void memory_plan_log(const MemoryPolicy *policy, const BatchLimits *limits, const MemoryUse *use, int32_t page_count);

@@ -96,6 +96,7 @@ bool rank_record(Rank *rank, Error *error)
     rank->use.working_bytes = rank->activation_bytes + rank->buffers.device_bytes +
                               adapter_sites_bytes(&rank->model.adapters) + speculator_working_bytes(speculator);
     rank->use.page_bytes = model_page_bytes(&rank->model) + placement.limits.page_tokens * sizeof(int32_t);
+    rank->use.window_page_bytes = model_window_page_bytes(&rank->model);
     return true;
 }
 
@@ -179,19 +180,32 @@ bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Op
            memory_plan_pages(&rank->policy, limits, &rank->use, &rank->page_count, error);
 }
 
+static char *lay_out_pools(Tensor *const *pools, size_t count, int32_t page_count, char *next)
+{
+    for (size_t i = 0; i < count; i++) {
+        pools[i]->rows = page_count;
+        pools[i]->data = next;
+        next += ROUND_UP(tensor_bytes(pools[i]), TENSOR_ALIGNMENT);
+    }
+    return next;
+}
+
+int32_t rank_window_page_count(const Rank *rank)
+{
+    return memory_plan_window_pages(&rank->policy, &rank->buffers.batch.limits, rank->page_count);
+}
+
 static bool make_pool(Rank *rank, Error *error)
 {
-    size_t layer_count = rank->model.kv_pools.count;
-    size_t bytes = rank->page_count * rank->use.page_bytes + layer_count * TENSOR_ALIGNMENT;
+    const Model *model = &rank->model;
+    size_t layer_count = model->kv_pools.count + model->window_pools.count;
+    size_t bytes = memory_plan_pool_bytes(&rank->policy, &rank->buffers.batch.limits, &rank->use, rank->page_count) +
+                   layer_count * TENSOR_ALIGNMENT;
     char *next = rank->pool_block = allocate_block(rank, bytes, error);
     if (!next)
         return error_prefix(error, "The KV cache does not fit (lower --mem-fraction-static)");
-    for (size_t i = 0; i < layer_count; i++) {
-        Tensor *pool = rank->model.kv_pools.items[i];
-        pool->rows = rank->page_count;
-        pool->data = next;
-        next += ROUND_UP(tensor_bytes(pool), TENSOR_ALIGNMENT);
-    }
+    next = lay_out_pools(model->kv_pools.items, model->kv_pools.count, rank->page_count, next);
+    next = lay_out_pools(model->window_pools.items, model->window_pools.count, rank_window_page_count(rank), next);
     rank->buffers.batch.kv_tokens = rank->buffers.second_batch.kv_tokens = (int32_t *)next;
     return true;
 }
@@ -265,6 +279,11 @@ Pb__Capacity rank_capacity(const Rank *rank)
     capacity.page_bytes = rank->use.page_bytes;
     capacity.working_bytes = rank->use.working_bytes;
     capacity.weights_fingerprint = rank->weights_fingerprint;
+    capacity.has_window_tokens = capacity.has_window_page_count = capacity.has_window_page_bytes = true;
+    capacity.window_tokens = limits->window_tokens;
+    capacity.window_page_count = rank_window_page_count(rank);
+    capacity.window_page_bytes = rank->use.window_page_bytes;
+    capacity.has_keeps_prompts_whole = capacity.keeps_prompts_whole = mask_looks_ahead(rank->config.mask.rule);
     return capacity;
 }
 

@@ -53,6 +53,7 @@ void rank_close(Rank *rank);
 /* Loading is brief, so it may use this worker's share of all the cores, whatever --cpu-threads says. */
 int32_t rank_loading_cores(const Rank *rank);
 
+int32_t rank_window_page_count(const Rank *rank);
 Layout rank_layout(const Rank *rank);
 /* Its strings are borrowed from the rank. */
 Pb__Capacity rank_capacity(const Rank *rank);

@@ -92,6 +92,7 @@ static bool start(Worker *worker, const Pb__Start *order, Error *error)
         .trace = worker->trace,
         .sampling = {rank->config.vocabulary_size, options->enable_return_hidden_states, worker->grammars},
         .page_count = rank->page_count,
+        .window_page_count = rank_window_page_count(rank),
         .context_tokens = rank->config.context_tokens,
         .layout = worker->layout,
         .shard = layout_shard_of(&worker->layout, worker->topology->rank),

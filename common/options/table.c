@@ -1,6 +1,7 @@
 /* The flags that Sluice acts on. A short form that scripts rely on is an alias, so that no new flag can make it
  * ambiguous. */
 #include "common/limits.h"
+#include "common/mask_rules.h"
 #include "common/options/flags.h"
 
 #define FIELD(flag_type, field, flag_names) \
@@ -74,10 +75,11 @@ static const Flag chat_flags[] = {
     {OBJECT(default_chat_template_kwargs, "default-chat-template-kwargs"),
      .help = "Template variables, which a request's chat_template_kwargs override."},
     {STRING(tool_call_parser, "tool-call-parser"), .initial = "auto",
-     .choices = "auto none qwen qwen25 hermes qwen3_coder llama3 mistral deepseekv3 deepseekv31 pythonic",
+     .choices = "auto none qwen qwen25 hermes qwen3_coder llama3 mistral deepseekv3 deepseekv31 pythonic gpt-oss",
      .help = "How the model writes tool calls. auto tells from the chat template."},
     {STRING(reasoning_parser, "reasoning-parser"), .initial = "auto",
-     .choices = "auto none qwen3 qwen3-thinking deepseek-r1 deepseek-v3 glm45 kimi kimi_k2 minimax mistral step3",
+     .choices =
+         "auto none qwen3 qwen3-thinking deepseek-r1 deepseek-v3 glm45 kimi kimi_k2 minimax mistral step3 gpt-oss",
      .help = "How the model marks its reasoning. auto tells from the chat template."},
     {STRING(grammar_backend, "grammar-backend"), .initial = "xgrammar", .choices = "xgrammar none",
      .hints = "outlines llguidance", .shared = true, .help = "none refuses requests for structured output."},
@@ -97,6 +99,10 @@ static const Flag scheduling_flags[] = {
     {INTEGER(max_open_bodies_mib, "max-open-bodies-mib", 1, 1 << 20), .initial = "2048",
      .help = "Room for the bodies over 64 KiB that are arriving or being served. Beyond it, one is answered with 503."},
     {COUNT(max_total_tokens, "max-total-tokens"), .shared = true, .help = "The most tokens in the KV pool."},
+    {NUMBER(FLAG_REAL, swa_full_tokens_ratio, "swa-full-tokens-ratio", 0.001, 1), .initial = "0.8", .shared = true,
+     .help = "The most tokens that sliding-window layers hold, as a share of the KV pool's."},
+    {SWITCH(disable_hybrid_swa_memory, "disable-hybrid-swa-memory"), .shared = true,
+     .help = "Keep the KV of sliding-window layers as long as any other layer's."},
     {INTEGER(chunked_prefill_size, "chunked-prefill-size", -1, INT32_MAX), .shared = true,
      .help = "The most tokens in one step. -1 means --max-prefill-tokens."},
     {COUNT(max_prefill_tokens, "max-prefill-tokens"), .initial = "16384", .shared = true,
@@ -142,9 +148,10 @@ static const Flag speculation_flags[] = {
     {0},
 };
 
-static const char ATTENTION_BACKENDS[] = "hopper ampere reference cpu";
+static const char ATTENTION_BACKENDS[] = "hopper ampere flex_attention reference cpu";
+#define MASK_CHOICE(constant, name, function, looks_ahead) " " name
 static const char SGLANG_ATTENTION_BACKENDS[] =
-    "fa3 fa4 flashinfer triton torch_native flex_attention flashmla cutlass_mla cutedsl_mla tokenspeed_mla "
+    "fa3 fa4 flashinfer triton torch_native flashmla cutlass_mla cutedsl_mla tokenspeed_mla "
     "trtllm_mla trtllm_mha dsa nsa dsv4 compressed dual_chunk_flash_attn hpc_ops aiter wave ascend intel_amx "
     "intel_xpu";
 
@@ -159,6 +166,10 @@ static const Flag device_flags[] = {
     {STRING(decode_attention_backend, "decode-attention-backend"), .choices = ATTENTION_BACKENDS,
      .hints = SGLANG_ATTENTION_BACKENDS, .shared = true,
      .help = "Replaces --attention-backend for requests with one token in a step."},
+    {STRING(attention_mask, "attention-mask"), .initial = "causal", .choices = "causal" MASK_RULES(MASK_CHOICE),
+     .shared = true, .help = "The rule for which tokens attend to which."},
+    {INTEGER(attention_mask_token, "attention-mask-token", -1, INT32_MAX), .initial = "-1", .shared = true,
+     .help = "The id of the token that ends a document, the prefix or a span, and that opens a span."},
     {INTEGER(cpu_threads, "cpu-threads", 1, 1024), .help = "Threads for each rank on the CPU."},
     {COUNT(cuda_graph_max_bs, "cuda-graph-max-bs cuda-graph-max-bs-decode"), .shared = true,
      .help = "The largest batch that runs as a CUDA graph."},

@@ -17,6 +17,21 @@ static char *head_in_page_zero(const AttentionOp *op, const Batch *batch, size_t
     return (char *)op->kv->data + head * batch->limits.page_tokens * op->spec.head_width * dtype_bytes(op->kv->dtype);
 }
 
+static int32_t table_row(const AttentionOp *op, const Batch *batch, const Sequence *sequence)
+{
+    return sequence->slot + (op->spec.has_window_pages ? batch->limits.slots : 0);
+}
+
+static int32_t own_kv_index(const AttentionOp *op, const Batch *batch, int32_t row)
+{
+    if (!op->spec.has_window_pages)
+        return batch->row_kv_index[row];
+    const Sequence *sequence = &batch->sequences[MIN(row, batch->counts->short_sequences)];
+    while (row >= sequence->first_row + sequence->row_count)
+        sequence++;
+    return batch_kv_index(batch, table_row(op, batch, sequence), batch->row_position[row]);
+}
+
 static void rotate_and_write_row(const Routines *routines, const AttentionOp *op, const Batch *batch, int32_t row)
 {
     const AttentionSpec *spec = &op->spec;
@@ -34,7 +49,7 @@ static void rotate_and_write_row(const Routines *routines, const AttentionOp *op
             for (size_t column = 0; column < width; column++)
                 head[column] *= spec->scale;
     }
-    int32_t index = batch->row_kv_index[row], page_tokens = batch->limits.page_tokens;
+    int32_t index = own_kv_index(op, batch, row), page_tokens = batch->limits.page_tokens;
     size_t offset =
         index / page_tokens * tensor_row_bytes(op->kv) + index % page_tokens * width * dtype_bytes(op->kv->dtype);
     for (int32_t i = 0; i < 2 * spec->kv_heads; i++)
@@ -72,7 +87,7 @@ static void run_task(const CpuContext *context, const AttentionOp *op, const Bat
         .keys = head_in_page_zero(op, batch, kv_head),
         .values = head_in_page_zero(op, batch, spec->kv_heads + kv_head),
         .page_bytes = tensor_row_bytes(op->kv),
-        .pages = batch->page_table + (size_t)sequence->slot * batch->limits.pages_per_slot,
+        .pages = batch->page_table + (size_t)table_row(op, batch, sequence) * batch->limits.pages_per_slot,
         .page_shift = __builtin_ctz(batch->limits.page_tokens),
         .width = spec->head_width,
         .dtype = op->kv->dtype,

@@ -4,6 +4,7 @@
 
 #include "common/arithmetic.h"
 #include "scheduler_proc/step.h"
+#include "tests/sim/fake_windows.h"
 #include "tests/sim/toy_model.h"
 #include "tests/unit/expect.h"
 
@@ -40,6 +41,7 @@ struct FakeWorker {
     Slot *slots;
     uint64_t *kv;
     LastUse *page_uses;
+    FakeWindows *windows;
     ARRAY(Grammar) grammars;
     uint64_t tenancy_count;
     uint64_t step_count;
@@ -70,6 +72,7 @@ FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs
         .slots = NEW_ARRAY(Slot, capacity->slot_count),
         .kv = NEW_ARRAY(uint64_t, (size_t)capacity->page_count * capacity->page_tokens),
         .page_uses = NEW_ARRAY(LastUse, capacity->page_count),
+        .windows = fake_windows_create(capacity),
     };
     return worker;
 }
@@ -87,6 +90,7 @@ void fake_worker_destroy(FakeWorker *worker)
     free(worker->slots);
     free(worker->kv);
     free(worker->page_uses);
+    fake_windows_destroy(worker->windows);
     free(worker->grammars.items);
     free(worker);
 }
@@ -198,6 +202,7 @@ static uint64_t append_kv(FakeWorker *worker, Slot *slot, uint64_t context, int3
     *use = slot->use;
     uint64_t kv = toy_kv(&slot->job->spec, context, token);
     page_kv(worker, page)[position % worker->capacity.page_tokens] = kv;
+    fake_windows_run_row(worker->windows, (int32_t)(slot - worker->slots), position, worker->kv, slot->pages.items);
     return toy_attend(context, kv);
 }
 
@@ -368,6 +373,7 @@ Pb__StepResult *fake_worker_run(FakeWorker *worker, const Pb__Step *step, uint64
         admit(worker, step->admissions[i]);
     for (size_t i = 0; i < step->n_page_writes; i += 3)
         write_page(worker, step->page_writes + i);
+    fake_windows_begin_step(worker->windows, step, reported_steps);
 
     /* Last first: on a device they run together, so none may depend on an earlier one. */
     Run *runs = describe_runs(worker, step, arena);

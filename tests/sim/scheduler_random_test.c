@@ -1,7 +1,7 @@
 /* Random servers under random traffic. `scheduler_random_test FIRST COUNT` runs other seeds, or one again. */
 #include <inttypes.h>
 
-#include "common/arithmetic.h"
+#include "common/window_pages.h"
 #include "tests/sim/random.h"
 #include "tests/sim/simulation.h"
 #include "tests/unit/expect.h"
@@ -25,6 +25,8 @@ typedef struct {
     uint64_t uneven_steps; /* with shards idle, prefilling and decoding, in a graph */
     uint64_t split_steps;
     uint64_t accepted_guesses;
+    uint64_t window_cached_tokens;
+    uint64_t window_preemptions;
 } Campaign;
 
 static void choose_speculation(Random *random, Setup *setup)
@@ -36,6 +38,15 @@ static void choose_speculation(Random *random, Setup *setup)
     options->speculative_num_draft_tokens = random_between(random, 2, 10);
     options->speculative_fixed_depth = random_one_in(random, 2);
     setup->guess_hit_percent = random_between(random, 0, 100);
+}
+
+/* Often no more than one request needs. */
+static void choose_window(Random *random, Pb__Capacity *capacity)
+{
+    capacity->window_tokens = random_between(random, 2, 40);
+    int32_t least = 1 + window_span_pages(capacity->window_tokens, capacity->page_tokens);
+    int32_t spare = random_one_in(random, 6) ? 0 : random_between(random, 0, capacity->page_count);
+    capacity->window_page_count = MIN(least + spare, capacity->page_count);
 }
 
 static Setup random_setup(Random *random)
@@ -71,6 +82,8 @@ static Setup random_setup(Random *random)
     setup.grammar_ns_max = random_between(random, 0, 20 * NS_PER_MS);
     if (random_one_in(random, 3))
         choose_speculation(random, &setup);
+    else if (random_one_in(random, 3))
+        choose_window(random, capacity);
     return setup;
 }
 
@@ -160,6 +173,8 @@ static void run_seed(Campaign *campaign)
     campaign->preemptions += seen->load.preemptions;
     campaign->cached_tokens += seen->load.prompt_tokens_cached;
     campaign->accepted_guesses += seen->load.accepted_guesses;
+    campaign->window_cached_tokens += setup.capacity.window_tokens ? seen->load.prompt_tokens_cached : 0;
+    campaign->window_preemptions += setup.capacity.window_tokens ? seen->load.preemptions : 0;
     campaign->steps += seen->load.steps;
     for (size_t i = 0; i < seen->steps.count; i++) {
         const StepRecord *step = &seen->steps.items[i];
@@ -184,6 +199,7 @@ static void every_request_gets_what_it_would_alone(void **state)
     assert_true(campaign->preemptions > seed_count && campaign->cached_tokens > seed_count);
     assert_true(campaign->uneven_steps > seed_count / 10 && campaign->split_steps > seed_count);
     assert_true(campaign->accepted_guesses > 10 * seed_count);
+    assert_true(campaign->window_cached_tokens > seed_count && campaign->window_preemptions > seed_count / 10);
     for (int reason = 0; reason < REASON_COUNT; reason++)
         assert_true(campaign->finishes[reason] > seed_count / 10);
 }

@@ -336,6 +336,9 @@ void simulation_settle(Simulation *simulation)
     const Scheduler *scheduler = simulation->scheduler;
     for (const Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
         assert_int_equal(page_pool_available_count(shard->pool), simulation->setup.capacity.page_count - 1);
+        if (simulation->setup.capacity.window_tokens)
+            assert_int_equal(page_pool_available_window_count(shard->pool),
+                             simulation->setup.capacity.window_page_count - 1);
         assert_int_equal(shard->free_slots.count, simulation->setup.capacity.slot_count);
     }
     assert_int_equal(scheduler->requests.count, 0);

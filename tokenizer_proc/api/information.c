@@ -138,7 +138,10 @@ static void write_internal_state(JsonWriter *writer, const Call *call, const Rep
     json_write_integer(writer, "effective_max_running_requests_per_dp", capacity->slot_count);
     json_begin_object(writer, "memory_usage");
     json_write_real(writer, "weight", (double)capacity->weight_bytes / BYTES_PER_GIB);
-    json_write_real(writer, "kvcache", (double)capacity->page_bytes * capacity->page_count / BYTES_PER_GIB);
+    json_write_real(writer, "kvcache",
+                    ((double)capacity->page_bytes * capacity->page_count +
+                     (double)capacity->window_page_bytes * capacity->window_page_count) /
+                        BYTES_PER_GIB);
     json_write_real(writer, "working", (double)capacity->working_bytes / BYTES_PER_GIB);
     json_write_integer(writer, "token_capacity", replica->kv_tokens);
     json_end_object(writer);

@@ -426,11 +426,29 @@ Normed normalize(Builder *b, const char *name, const Tensor *in, float epsilon)
     return copy.normed;
 }
 
-static const Tensor *add_pool(Builder *b, DType dtype, int32_t token_values)
+static const Tensor *add_pool_of(Builder *b, DType dtype, int32_t token_values, bool has_window_pages)
 {
     Tensor *pool = program_tensor(b->model->program, dtype, 0, b->placement.limits.page_tokens * token_values);
-    array_push(&b->model->kv_pools, pool);
+    if (has_window_pages)
+        array_push(&b->model->window_pools, pool);
+    else
+        array_push(&b->model->kv_pools, pool);
     return pool;
+}
+
+static const Tensor *add_pool(Builder *b, DType dtype, int32_t token_values)
+{
+    return add_pool_of(b, dtype, token_values, false);
+}
+
+const Tensor *block_mask(Builder *b, MaskConfig mask)
+{
+    const BatchLimits *limits = &b->placement.limits;
+    int32_t words = DIVIDE_UP(limits->pages_per_slot * limits->page_tokens, MASK_WORD_TOKENS);
+    BlockMaskOp op = {mask.rule, mask.marker_token, add_pool(b, DTYPE_F32, 1),
+                      wide_activation(b, words * (int32_t)(sizeof(uint64_t) / sizeof(float)))};
+    add(b, (Op){OP_BLOCK_MASK, "block_mask", .block_mask = op});
+    return op.out;
 }
 
 const Tensor *attend(Builder *b, AttentionOp attention)
@@ -438,7 +456,7 @@ const Tensor *attend(Builder *b, AttentionOp attention)
     attention.spec = with_kv_dtype(b, attention.spec);
     attention.kv_scales = declare_kv_scales(b->model, b->scope);
     const AttentionSpec *spec = &attention.spec;
-    attention.kv = add_pool(b, spec->kv_dtype, 2 * spec->kv_heads * spec->head_width);
+    attention.kv = add_pool_of(b, spec->kv_dtype, 2 * spec->kv_heads * spec->head_width, spec->has_window_pages);
     attention.out = activation(b, spec->query_heads * spec->head_width);
     add(b, (Op){OP_ATTENTION, scoped(b, "self_attn", ""), .attention = attention});
     return attention.out;

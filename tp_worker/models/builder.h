@@ -122,6 +122,8 @@ void project_normed_into(Builder *b, Stream *stream, const Tensor *in, Linear pa
 void mix_into(Builder *b, Stream *stream, ExpertsOp experts, Norm next_norm);
 /* An RMS norm of an activation that is not the stream, by the weight NAME.weight. */
 Normed normalize(Builder *b, const char *name, const Tensor *in, float epsilon);
+/* For a rule that needs bits. */
+const Tensor *block_mask(Builder *b, MaskConfig mask);
 /* These take an op but for its pool and its output, and return the output. */
 const Tensor *attend(Builder *b, AttentionOp attention);
 const Tensor *attend_latent(Builder *b, LatentAttentionOp attention);

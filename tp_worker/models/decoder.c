@@ -9,6 +9,7 @@
 typedef struct {
     const Tensor *angles;
     const Tensor *window_angles;
+    const Tensor *block_mask;
 } Positions;
 
 static AttentionSpec attention_spec(const Builder *b, const ModelConfig *config, bool slides)
@@ -21,7 +22,9 @@ static AttentionSpec attention_spec(const Builder *b, const ModelConfig *config,
         .head_width = config->head_width,
         .scale = 1 / sqrtf((float)(config->score_divisor > 0 ? config->score_divisor : config->head_width)),
         .kv_dtype = config->dtype,
+        .mask = config->mask.rule,
         .window_tokens = slides ? config->window.tokens : 0,
+        .has_window_pages = slides && b->placement.limits.window_tokens > 0,
         .soft_cap = (float)config->score_cap};
 }
 
@@ -64,7 +67,8 @@ static const Tensor *grouped_attention(Builder *b, const ModelConfig *config, bo
         declare_stacked(b, "self_attn.qkv_proj", parts, COUNT_OF(parts), in.values->columns, config->has_qkv_bias);
     AttentionOp op = {.spec = attention_spec(b, config, slides),
                       .qkv = project(b, in, qkv),
-                      .rope_angles = slides ? positions->window_angles : positions->angles};
+                      .rope_angles = slides ? positions->window_angles : positions->angles,
+                      .block_mask = positions->block_mask};
     if (config->has_head_norms) {
         op.query_norm = any_norm(b, config, "self_attn.q_norm", config->head_width).weight;
         op.key_norm = any_norm(b, config, "self_attn.k_norm", config->head_width).weight;
@@ -110,6 +114,7 @@ static Positions begin_positions(Builder *b, const ModelConfig *config)
         rope_frequencies(&config->window_rope, config->head_width, config->context_tokens, frequencies);
         positions.window_angles = rope_angles(b, config->head_width, frequencies, (float)config->window_rope.amplitude);
     }
+    positions.block_mask = mask_needs_bits(config->mask.rule) ? block_mask(b, config->mask) : NULL;
     return positions;
 }
 

@@ -48,6 +48,7 @@ void model_release(Model *model)
     program_destroy(model->program);
     manifest_release(&model->manifest);
     free(model->kv_pools.items);
+    free(model->window_pools.items);
     free(model->adapters.sites.items);
     free((Op *)model->split_ops.items);
 }
@@ -67,10 +68,20 @@ bool model_tune_experts(Model *model, const DeviceInfo *device, bool is_announce
     return true;
 }
 
-size_t model_page_bytes(const Model *model)
+static size_t page_bytes(Tensor *const *pools, size_t count)
 {
     size_t bytes = 0;
-    for (size_t i = 0; i < model->kv_pools.count; i++)
-        bytes += tensor_row_bytes(model->kv_pools.items[i]);
+    for (size_t i = 0; i < count; i++)
+        bytes += tensor_row_bytes(pools[i]);
     return bytes;
+}
+
+size_t model_page_bytes(const Model *model)
+{
+    return page_bytes(model->kv_pools.items, model->kv_pools.count);
+}
+
+size_t model_window_page_bytes(const Model *model)
+{
+    return page_bytes(model->window_pools.items, model->window_pools.count);
 }

@@ -39,10 +39,11 @@ typedef struct {
     Program *program;
     Manifest manifest;
     AdapterSites adapters;
-    ARRAY(Tensor *) kv_pools;    /* a row is a page; they have no rows until the pool is sized */
-    const Tensor *hidden_states; /* the final norm's output, for each row of a pass of the head */
-    ExpertShape expert_shape;    /* but for the device */
-    ExpertTuning *expert_tuning; /* of every layer's experts; NULL for a dense model */
+    ARRAY(Tensor *) kv_pools;     /* a row is a page; they have no rows until the pool is sized */
+    ARRAY(Tensor *) window_pools; /* likewise, for sliding layers with pages of their own */
+    const Tensor *hidden_states;  /* the final norm's output, for each row of a pass of the head */
+    ExpertShape expert_shape;     /* but for the device */
+    ExpertTuning *expert_tuning;  /* of every layer's experts; NULL for a dense model */
 
     /* What a draft may read. */
     const ModelEnds *ends;
@@ -65,3 +66,4 @@ bool model_tune_experts(Model *model, const DeviceInfo *device, bool is_announce
 
 /* What one page takes in all the layers together. */
 size_t model_page_bytes(const Model *model);
+size_t model_window_page_bytes(const Model *model);

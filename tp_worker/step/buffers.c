@@ -26,7 +26,8 @@ static size_t lay_out_device(StepBuffers *buffers, void *block)
     buffers->input = deal(&dealer, input_capacity(limits), 1);
     buffers->output = deal(&dealer, head_output_capacity(limits), 1);
     buffers->masks = deal(&dealer, limits->logit_rows, buffers->mask_words * sizeof(uint32_t));
-    batch->page_table = deal(&dealer, limits->slots, limits->pages_per_slot * sizeof(int32_t));
+    batch->page_table = deal(&dealer, (size_t)limits->slots * (limits->window_tokens ? 2 : 1),
+                             limits->pages_per_slot * sizeof(int32_t));
     batch->slot_length = deal(&dealer, limits->slots, sizeof(int32_t));
     batch->slot_token = deal(&dealer, limits->slots, sizeof(int32_t));
     batch->row_token = deal(&dealer, rows, sizeof(int32_t));

@@ -287,8 +287,8 @@ Runner *runner_create(const RunnerConfig *config, Error *error)
                                 .split_ops = config->model->split_ops,
                                 .batches = {runner->batch, &config->buffers->second_batch}};
     runner->head = program_head(config->model->program);
-    runner->slots =
-        (SlotTable){runner->batch->limits, config->page_count, config->context_tokens, .sampling = config->sampling};
+    runner->slots = (SlotTable){runner->batch->limits, config->page_count, config->context_tokens,
+                                .sampling = config->sampling, .window_page_count = config->window_page_count};
     if (config->speculator)
         runner->slots.speculation = config->speculator->speculation;
     slot_table_start(&runner->slots);

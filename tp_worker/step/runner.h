@@ -20,6 +20,7 @@ typedef struct {
     Trace *trace;
     SamplerContext sampling;
     int32_t page_count;
+    int32_t window_page_count;
     int32_t context_tokens;
     Layout layout;
     int32_t shard;

@@ -1,6 +1,6 @@
 #include "tp_worker/step/slots.h"
 
-#include "common/arithmetic.h"
+#include "common/window_pages.h"
 
 void slot_table_start(SlotTable *table)
 {
@@ -13,8 +13,10 @@ void slot_table_start(SlotTable *table)
 
 void slot_table_release(SlotTable *table)
 {
-    for (int32_t i = 0; table->slots && i < table->limits.slots; i++)
+    for (int32_t i = 0; table->slots && i < table->limits.slots; i++) {
         sampler_release(&table->slots[i].sampler);
+        free(table->slots[i].unsent_window_pages.items);
+    }
     free(table->slots);
     free(table->page_table);
 }
@@ -42,6 +44,9 @@ static bool admit(SlotTable *table, const Pb__Admission *admission, Error *error
     Slot *slot = &table->slots[admission->slot];
     memset(slot->pages, 0, slot->written_pages * sizeof *slot->pages);
     slot->written_pages = slot->checked_pages = slot->first_unsent = slot->end_unsent = 0;
+    slot->window_end =
+        window_first_page(table->limits.window_tokens, table->limits.page_tokens, admission->computed_tokens);
+    slot->unsent_window_pages.count = 0;
     slot->is_admitted = true;
     slot->has_drawn = false;
     slot->length = admission->computed_tokens;
@@ -64,19 +69,38 @@ static bool write_page(SlotTable *table, PageWrite write, Error *error)
     return true;
 }
 
+static bool write_window_page(SlotTable *table, PageWrite write, Error *error)
+{
+    Slot *slot = admitted_slot(table, write.slot, error);
+    if (!slot ||
+        !check_range("window page's index", write.index, slot->window_end,
+                     MIN(slot->window_end, table->limits.pages_per_slot - 1), error) ||
+        !check_range("window page", write.page, 1, table->window_page_count - 1, error))
+        return false;
+    slot->window_end++;
+    write.slot += table->limits.slots;
+    array_push(&slot->unsent_window_pages, write);
+    return true;
+}
+
+static bool write_pages(SlotTable *table, const int32_t *triples, size_t count,
+                        bool (*write)(SlotTable *, PageWrite, Error *), Error *error)
+{
+    if (count % 3 != 0)
+        return error_set(error, ERROR_SYSTEM, "Its page writes are not triples.");
+    for (size_t i = 0; i < count; i += 3)
+        if (!write(table, (PageWrite){triples[i], triples[i + 1], triples[i + 2]}, error))
+            return false;
+    return true;
+}
+
 bool slot_table_update(SlotTable *table, const Pb__Step *step, Error *error)
 {
-    if (step->n_page_writes % 3 != 0)
-        return error_set(error, ERROR_SYSTEM, "Its page writes are not triples.");
     for (size_t i = 0; i < step->n_admissions; i++)
         if (!admit(table, step->admissions[i], error))
             return false;
-    for (size_t i = 0; i < step->n_page_writes; i += 3) {
-        const int32_t *triple = &step->page_writes[i];
-        if (!write_page(table, (PageWrite){triple[0], triple[1], triple[2]}, error))
-            return false;
-    }
-    return true;
+    return write_pages(table, step->page_writes, step->n_page_writes, write_page, error) &&
+           write_pages(table, step->window_page_writes, step->n_window_page_writes, write_window_page, error);
 }
 
 static bool extend(const SlotTable *table, Slot *slot, int32_t row_count, uint64_t step_number, Error *error)
@@ -91,6 +115,9 @@ static bool extend(const SlotTable *table, Slot *slot, int32_t row_count, uint64
         if (slot->pages[slot->checked_pages] == 0)
             return error_set(error, ERROR_SYSTEM, "It has %d tokens, but no page at index %d.", slot->length,
                              slot->checked_pages);
+    if (table->limits.window_tokens && slot->window_end * table->limits.page_tokens < slot->length)
+        return error_set(error, ERROR_SYSTEM, "It has %d tokens, but no window page at index %d.", slot->length,
+                         slot->window_end);
     return true;
 }
 
@@ -108,5 +135,7 @@ int32_t slot_take_page_writes(Slot *slot, PageWrite *writes, int32_t room)
     int32_t count = MIN(slot->end_unsent - slot->first_unsent, room);
     for (int32_t i = 0; i < count; i++, slot->first_unsent++)
         writes[i] = (PageWrite){slot->index, slot->first_unsent, slot->pages[slot->first_unsent]};
+    while (count < room && slot->unsent_window_pages.count)
+        writes[count++] = slot->unsent_window_pages.items[--slot->unsent_window_pages.count];
     return count;
 }

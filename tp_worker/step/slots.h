@@ -20,6 +20,9 @@ typedef struct {
     int32_t first_unsent;  /* the device's copy may differ from here up to end_unsent */
     int32_t end_unsent;
 
+    int32_t window_end; /* the index of its next window page */
+    ARRAY(PageWrite) unsent_window_pages;
+
     Sampler sampler;
 } Slot;
 
@@ -29,6 +32,7 @@ typedef struct {
     int32_t context_tokens;
     SamplerContext sampling;
     Speculation speculation;
+    int32_t window_page_count;
     Slot *slots;
     int32_t *page_table;
 } SlotTable;
@@ -42,6 +46,11 @@ bool slot_table_update(SlotTable *table, const Pb__Step *step, Error *error);
 
 /* Lengthens a slot by the rows that a step gives it, and returns it. */
 Slot *slot_table_extend(SlotTable *table, int32_t index, int32_t row_count, uint64_t step_number, Error *error);
+
+static inline int32_t slot_unsent_count(const Slot *slot)
+{
+    return slot->end_unsent - slot->first_unsent + (int32_t)slot->unsent_window_pages.count;
+}
 
 /* Moves up to `room` entries that the device has not been told of into `writes`, and returns how many. */
 int32_t slot_take_page_writes(Slot *slot, PageWrite *writes, int32_t room);

@@ -201,7 +201,7 @@ bool step_plan_fits(const StepPlan *plan, const BatchLimits *limits)
 {
     int32_t unsent = 0;
     for (int32_t i = 0; i < plan->counts.sequences; i++)
-        unsent += plan->sequences[i].slot->end_unsent - plan->sequences[i].slot->first_unsent;
+        unsent += slot_unsent_count(plan->sequences[i].slot);
     return unsent <= page_write_capacity(limits);
 }
 
