@@ -49,6 +49,26 @@ static Pb__Scoring *make_scoring(const JobSpec *spec, Arena *arena)
     return scoring;
 }
 
+/* Each position's values follow its number. */
+static int32_t end_position(const float *values, size_t count, size_t width)
+{
+    return count ? (int32_t)values[count - width - 1] + 1 : 0;
+}
+
+static Pb__Resume *make_resume(const Job *job, Arena *arena)
+{
+    const Yield *received = &job->received;
+    Pb__Resume *resume = ARENA_NEW(arena, Pb__Resume);
+    pb__resume__init(resume);
+    resume->output = received->tokens.items;
+    resume->n_output = received->tokens.count;
+    resume->scores_end = end_position(received->scores.items, received->scores.count, 1 + (size_t)job->spec.top_count);
+    resume->hidden_states_end =
+        end_position(received->hidden_states.items, received->hidden_states.count, HIDDEN_WIDTH);
+    resume->preemptions = job->preemptions;
+    return resume;
+}
+
 Pb__Submit *job_submit(const Job *job, Arena *arena)
 {
     const JobSpec *spec = &job->spec;
@@ -66,6 +86,7 @@ Pb__Submit *job_submit(const Job *job, Arena *arena)
     submit->has_adapter_id = spec->adapter != 0;
     submit->adapter_id = spec->adapter;
     submit->shard = spec->shard;
+    submit->resume = job->is_resumed ? make_resume(job, arena) : NULL;
     return submit;
 }
 
@@ -112,7 +133,7 @@ static void check_reason(const Job *job, Pb__Finish__Reason expected, const Fron
     } else if (reason == PB__FINISH__REASON__CANCELLED) {
         assert_true(job->was_cancelled);
     } else if (reason == PB__FINISH__REASON__QUEUE_FULL) {
-        assert_true(limits->bounds_queue && job->output_count == 1);
+        assert_true(limits->bounds_queue && job->output_count == 1 && !job->is_resumed);
     } else if (job->spec.grammar == GRAMMAR_BAD) {
         assert_int_equal(reason, PB__FINISH__REASON__REFUSED);
         assert_string_equal(job->message, BAD_GRAMMAR_MESSAGE);
@@ -133,10 +154,19 @@ static void check_yield(const Job *job, const FrontLimits *limits)
     yield_release(&expected);
 }
 
+void job_abandon(Job *job, const FrontLimits *limits)
+{
+    job->is_finished = true;
+    job->received.reason =
+        is_too_long(&job->spec, limits) ? PB__FINISH__REASON__REFUSED : PB__FINISH__REASON__CANCELLED;
+    check_yield(job, limits);
+}
+
 void job_take_output(Job *job, const Pb__Output *output, uint64_t retired_steps, const FrontLimits *limits)
 {
     EXPECT(!job->is_finished, "request %d got an output after its finish", (int)job->id);
-    bool is_first = job->output_count++ == 0;
+    bool is_first = job->output_count++ == 0 && !job->is_resumed;
+    EXPECT(job->has_started || !output->n_tokens, "request %d ran unannounced", (int)job->id);
     assert_int_equal(output->has_cached_tokens, is_first && !is_too_long(&job->spec, limits));
     if (output->has_cached_tokens)
         job->cached_tokens = output->cached_tokens;

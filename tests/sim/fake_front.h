@@ -14,5 +14,7 @@ Job *job_create(uint64_t id, const JobSpec *spec);
 void job_destroy(Job *job);
 
 Pb__Submit *job_submit(const Job *job, Arena *arena);
+/* Ends a cancelled job whose scheduler was lost before it answered. */
+void job_abandon(Job *job, const FrontLimits *limits);
 /* Fails the test if the job has already finished, or now finishes with anything but what it was owed. */
 void job_take_output(Job *job, const Pb__Output *output, uint64_t retired_steps, const FrontLimits *limits);

@@ -48,6 +48,8 @@ typedef struct {
     uint64_t id;
     JobSpec spec;
     bool was_cancelled;
+    bool has_started;
+    bool is_resumed; /* it had started before a restart */
 
     Yield received;
     int32_t output_count;

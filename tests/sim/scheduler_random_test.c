@@ -25,6 +25,7 @@ typedef struct {
     uint64_t uneven_steps; /* with shards idle, prefilling and decoding, in a graph */
     uint64_t split_steps;
     uint64_t accepted_guesses;
+    uint64_t resumed_jobs;
     uint64_t window_cached_tokens;
     uint64_t window_preemptions;
 } Campaign;
@@ -149,6 +150,8 @@ static void act(Random *random, Simulation *simulation, const Setup *setup)
         simulation_cancel(simulation, (uint64_t)random_between(random, MAX(job_count - 6, 0), job_count));
     else if (choice == 3)
         simulation_control(simulation, random_between(random, 0, PB__CONTROL__KIND__PROFILE));
+    else if (choice == 4 && random_one_in(random, 4))
+        simulation_restart(simulation);
     else if (choice < 10)
         simulation_run_for(simulation, random_between(random, 0, 12) * NS_PER_MS);
     else
@@ -168,8 +171,10 @@ static void run_seed(Campaign *campaign)
 
     const Observations *seen = simulation_observations(simulation);
     assert_int_equal(seen->load.cached_tokens, 0);
-    for (size_t id = 0; id < seen->jobs.count; id++)
+    for (size_t id = 0; id < seen->jobs.count; id++) {
         campaign->finishes[seen->jobs.items[id]->received.reason]++;
+        campaign->resumed_jobs += seen->jobs.items[id]->is_resumed;
+    }
     campaign->preemptions += seen->load.preemptions;
     campaign->cached_tokens += seen->load.prompt_tokens_cached;
     campaign->accepted_guesses += seen->load.accepted_guesses;
@@ -198,7 +203,7 @@ static void every_request_gets_what_it_would_alone(void **state)
     /* The traffic must be hard enough to prove something. */
     assert_true(campaign->preemptions > seed_count && campaign->cached_tokens > seed_count);
     assert_true(campaign->uneven_steps > seed_count / 10 && campaign->split_steps > seed_count);
-    assert_true(campaign->accepted_guesses > 10 * seed_count);
+    assert_true(campaign->accepted_guesses > 10 * seed_count && campaign->resumed_jobs > seed_count / 2);
     assert_true(campaign->window_cached_tokens > seed_count && campaign->window_preemptions > seed_count / 10);
     for (int reason = 0; reason < REASON_COUNT; reason++)
         assert_true(campaign->finishes[reason] > seed_count / 10);

@@ -254,6 +254,8 @@ static void to_front(void *context, const Pb__FromScheduler *sent)
     const Pb__FromScheduler *message = message_copy(&simulation->outbound, &sent->base);
     for (size_t i = 0; i < message->n_loads; i++)
         take_load(simulation, message->loads[i]);
+    for (size_t i = 0; i < message->n_started; i++)
+        seen->jobs.items[message->started[i]]->has_started = true;
     for (size_t i = 0; i < message->n_outputs; i++) {
         const Pb__Output *output = message->outputs[i];
         job_take_output(seen->jobs.items[output->id], output, seen->load.steps, &simulation->limits);
@@ -349,14 +351,19 @@ void simulation_settle(Simulation *simulation)
 
 /* The front's actions */
 
-const Job *simulation_submit(Simulation *simulation, const JobSpec *spec)
+static void send_job(Simulation *simulation, const Job *job)
 {
-    Job *job = job_create(simulation->seen.jobs.count, spec);
-    array_push(&simulation->seen.jobs, job);
     Pb__ToScheduler message = PB__TO_SCHEDULER__INIT;
     message.submits = (Pb__Submit *[]){job_submit(job, &simulation->outbound)};
     message.n_submits = 1;
     post(simulation, &simulation->from_front, &message.base, simulation->seen.now_ns);
+}
+
+const Job *simulation_submit(Simulation *simulation, const JobSpec *spec)
+{
+    Job *job = job_create(simulation->seen.jobs.count, spec);
+    array_push(&simulation->seen.jobs, job);
+    send_job(simulation, job);
     return job;
 }
 
@@ -394,6 +401,65 @@ void simulation_order(Simulation *simulation, Pb__Upkeep *order)
     send_control(simulation, PB__CONTROL__KIND__UPKEEP, order);
 }
 
+/* The instance's lives */
+
+static void start_instance(Simulation *simulation)
+{
+    const Setup *setup = &simulation->setup;
+    const Pb__Capacity *capacity = &setup->capacity;
+    simulation->scheduler = scheduler_create(&setup->options, capacity, setup->rank_count,
+                                             (SchedulerOutlet){simulation, to_workers, to_front});
+    int32_t shard_ranks = setup->rank_count / options_shard_count(&setup->options);
+    for (int32_t i = 0; i < setup->rank_count; i++) {
+        simulation->ranks[i].worker =
+            fake_worker_create(capacity, &simulation->seen.jobs, i / shard_ranks, i % shard_ranks == 0);
+        fake_worker_guess(simulation->ranks[i].worker, speculation_of(&setup->options), setup->guess_hit_percent);
+    }
+}
+
+static void cut(Wire *wire)
+{
+    for (size_t i = wire->delivered; i < wire->letters.count; i++)
+        free(wire->letters.items[i].bytes);
+    free(wire->letters.items);
+    *wire = (Wire){0};
+}
+
+static void end_instance(Simulation *simulation)
+{
+    scheduler_destroy(simulation->scheduler);
+    cut(&simulation->from_front);
+    for (Rank *rank = simulation->ranks; rank < simulation->ranks + simulation->setup.rank_count; rank++) {
+        fake_worker_destroy(rank->worker);
+        free(rank->upkeep.loaded.items);
+        cut(&rank->results);
+        cut(&rank->answers);
+        *rank = (Rank){0};
+    }
+}
+
+void simulation_restart(Simulation *simulation)
+{
+    Observations *seen = &simulation->seen;
+    end_instance(simulation);
+    start_instance(simulation);
+    seen->steps.count = simulation->last_output_step = 0;
+    seen->controls_refused = seen->controls_sent - seen->controls_granted;
+    seen->load.running_requests = seen->load.waiting_requests = 0;
+    seen->load.used_tokens = seen->load.cached_tokens = seen->load.pending_tokens = 0;
+    memset(seen->shard_loads, 0, sizeof seen->shard_loads);
+    for (size_t id = 0; id < seen->jobs.count; id++) {
+        Job *job = seen->jobs.items[id];
+        if (job->is_finished)
+            continue;
+        job->is_resumed = job->has_started;
+        if (job->was_cancelled)
+            job_abandon(job, &simulation->limits);
+        else
+            send_job(simulation, job);
+    }
+}
+
 Simulation *simulation_create(const Setup *setup)
 {
     const Pb__Capacity *capacity = &setup->capacity;
@@ -405,32 +471,18 @@ Simulation *simulation_create(const Setup *setup)
         .request_tokens_max = MIN(capacity->context_tokens, (capacity->page_count - 1) * capacity->page_tokens),
         .bounds_queue = setup->options.max_queued_requests > 0,
     };
-    simulation->scheduler = scheduler_create(&simulation->setup.options, capacity, setup->rank_count,
-                                             (SchedulerOutlet){simulation, to_workers, to_front});
-    int32_t shard_ranks = setup->rank_count / options_shard_count(&setup->options);
-    for (int32_t i = 0; i < setup->rank_count; i++) {
-        simulation->ranks[i].worker =
-            fake_worker_create(capacity, &simulation->seen.jobs, i / shard_ranks, i % shard_ranks == 0);
-        fake_worker_guess(simulation->ranks[i].worker, speculation_of(&setup->options), setup->guess_hit_percent);
-    }
+    start_instance(simulation);
     return simulation;
 }
 
 void simulation_destroy(Simulation *simulation)
 {
     simulation_settle(simulation);
-    scheduler_destroy(simulation->scheduler);
-    for (Rank *rank = simulation->ranks; rank < simulation->ranks + simulation->setup.rank_count; rank++) {
-        fake_worker_destroy(rank->worker);
-        free(rank->upkeep.loaded.items);
-        free(rank->results.letters.items);
-        free(rank->answers.letters.items);
-    }
+    end_instance(simulation);
     for (size_t id = 0; id < simulation->seen.jobs.count; id++)
         job_destroy(simulation->seen.jobs.items[id]);
     free(simulation->seen.jobs.items);
     free(simulation->seen.steps.items);
-    free(simulation->from_front.letters.items);
     arena_release(&simulation->header_arena);
     arena_release(&simulation->inbound);
     arena_release(&simulation->outbound);

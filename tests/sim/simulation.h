@@ -64,4 +64,6 @@ const Job *simulation_submit(Simulation *simulation, const JobSpec *spec);
 void simulation_cancel(Simulation *simulation, uint64_t id);
 void simulation_control(Simulation *simulation, Pb__Control__Kind kind);
 void simulation_order(Simulation *simulation, Pb__Upkeep *order);
+/* Loses the scheduler, the ranks and every message on its way, and submits the open jobs to new ones. */
+void simulation_restart(Simulation *simulation);
 void simulation_run_for(Simulation *simulation, int64_t duration_ns);
