@@ -1,6 +1,8 @@
 #include "common/file.h"
 
 #include <errno.h>
+#include <libgen.h>
+#include <limits.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -19,6 +21,13 @@ static bool fail(Error *error, const char *action, const char *path)
 bool file_exists(const char *path)
 {
     return access(path, F_OK) == 0;
+}
+
+char *file_module_path(const char *name)
+{
+    char program[PATH_MAX] = "";
+    ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
+    return string_format("%s/lib/%s", length < 0 ? "." : dirname(dirname(program)), name);
 }
 
 bool file_read_text(const char *path, TextBuffer *contents, Error *error)

@@ -5,6 +5,8 @@
 #include "common/text.h"
 
 bool file_exists(const char *path);
+/* Where a module that is loaded at run time lies: in lib/, beside the program's own folder. Free it. */
+char *file_module_path(const char *name);
 
 /* Appends the file to `contents`, less a leading byte-order mark. A missing file is ERROR_NOT_FOUND. */
 bool file_read_text(const char *path, TextBuffer *contents, Error *error);

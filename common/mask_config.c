@@ -21,6 +21,8 @@ static const char *find_conflict(MaskRule rule, const Options *options, bool has
         return "--speculative-algorithm";
     if (mask_looks_ahead(rule) && options->enable_two_batch_overlap)
         return "--enable-two-batch-overlap, which cuts prompts in two";
+    if (mask_looks_ahead(rule) && options_is_disaggregated(options))
+        return "--disaggregation-mode, which computes a prompt's last token apart";
     return NULL;
 }
 

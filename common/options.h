@@ -125,6 +125,14 @@ typedef struct {
     double watchdog_timeout; /* seconds */
     int32_t max_restarts;
 
+    /* Disaggregation: see disaggregation.h */
+    const char *disaggregation_mode; /* null, prefill, decode */
+    const char *prefill_servers;
+    int32_t disaggregation_bootstrap_port;
+    const char *disaggregation_transfer_backend; /* auto, ipc, zmq, ucx */
+    int32_t disaggregation_min_tokens;
+    double disaggregation_timeout; /* seconds */
+
     /* Logs and metrics */
     const char *log_level;
     bool log_requests;
@@ -160,6 +168,11 @@ static inline int32_t options_shard_count(const Options *options)
 static inline int32_t options_instance_count(const Options *options)
 {
     return options->enable_dp_attention ? 1 : options->dp_size;
+}
+
+static inline bool options_is_disaggregated(const Options *options)
+{
+    return strcmp(options->disaggregation_mode, "null") != 0;
 }
 
 LogLevel options_log_level(const Options *options);

@@ -4,6 +4,7 @@
  * An instance is one scheduler and its workers; --dp makes several. A rank is one worker of an instance. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 typedef struct {
@@ -31,6 +32,13 @@ typedef struct {
     Address front;   /* the tokenizer process binds it, and schedulers connect */
     Address workers; /* this instance's scheduler binds it, and its workers connect */
     Address peers;   /* rank 0 binds it, and the instance's other ranks connect, unless MPI joins them */
+
+    /* For the other side of prefill/decode disaggregation. A host is numeric, or empty for that of node 0. */
+    const char *host;
+    const char *machine;  /* the same for processes that can share a GPU's memory */
+    char **sibling_hosts; /* instance 0's scheduler: where the other instances' run */
+    size_t sibling_count;
+    const char *cluster_key; /* or NULL */
 
     int http_listener; /* the tokenizer process: the public socket, already listening */
     int supervisor;    /* the tokenizer process: a socket for notices (common/notice.h) */

@@ -1,26 +1,14 @@
 #include "kernels/backend.h"
 
 #include <dlfcn.h>
-#include <libgen.h>
-#include <limits.h>
 #include <sched.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/file.h"
 #include "common/log.h"
 #include "common/memory.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "kernels/cuda/module.h"
-
-/* The module lies in lib/, beside the program's own folder, in a build and in a bundle alike. */
-static char *cuda_module_path(void)
-{
-    char program[PATH_MAX] = "";
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
-        return string_copy(CUDA_MODULE_FILE);
-    return string_format("%s/lib/" CUDA_MODULE_FILE, dirname(dirname(program)));
-}
 
 static bool has_driver(void)
 {
@@ -33,7 +21,7 @@ static Backend *open_cuda(const BackendConfig *config, Error *error)
         error_set(error, ERROR_UNAVAILABLE, "This host has no NVIDIA driver (libcuda.so.1).");
         return NULL;
     }
-    char *path = cuda_module_path();
+    char *path = file_module_path(CUDA_MODULE_FILE);
     void *module = dlopen(path, RTLD_NOW);
     CudaBackendCreate *create = module ? (CudaBackendCreate *)dlsym(module, "cuda_backend_create") : NULL;
     if (!create && !file_exists(path))

@@ -6,6 +6,7 @@
 
 #include "common/error.h"
 #include "common/peers.h"
+#include "kernels/copier.h"
 #include "kernels/launch.h"
 
 typedef struct {
@@ -69,6 +70,9 @@ struct Backend {
 
     /* Copies at once, outside the queue. Any thread may call it, but not during `capture`. */
     bool (*store)(Backend *backend, void *device, const void *staging, size_t bytes, Error *error);
+
+    /* For memory of this backend's. */
+    Copier *(*open_copier)(Backend *backend, Error *error);
 
     /* Called once, with every op that will be run, before their tensors have memory. Refuses by name what the device
      * cannot do, joins the other ranks, and takes all the working memory that the backend will need. */

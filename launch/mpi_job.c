@@ -1,9 +1,6 @@
 #include "launch/mpi_job.h"
 
 #include <dlfcn.h>
-#include <libgen.h>
-#include <limits.h>
-#include <unistd.h>
 
 #include "common/file.h"
 #include "common/memory.h"
@@ -16,9 +13,7 @@ typedef struct {
 
 static const MpiModule *load_module(Error *error)
 {
-    char program[PATH_MAX] = "";
-    ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
-    char *path = string_format("%s/lib/" MPI_MODULE_FILE, length < 0 ? "." : dirname(dirname(program)));
+    char *path = file_module_path(MPI_MODULE_FILE);
     /* Open MPI's own plug-ins expect its symbols to be global. */
     void *library = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
     const MpiModule *module = library ? dlsym(library, MPI_MODULE_SYMBOL) : NULL;

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/memory.h"
+#include "common/peer_address.h"
 
 enum {
     CONNECT_SECONDS = 2,
@@ -19,19 +20,11 @@ static const int families[] = {AF_INET, AF_INET6};
 
 bool network_parse_address(const char *address, Arena *arena, const char **host, int32_t *port, Error *error)
 {
-    const char *colon = strrchr(address, ':');
-    char *end = NULL;
-    long number = colon ? strtol(colon + 1, &end, 10) : 0;
-    Text name = {address, colon ? (size_t)(colon - address) : 0};
-    bool bracketed = text_starts_with(name, TEXT("[")) && text_ends_with(name, TEXT("]"));
-    if (bracketed)
-        name = text_slice(name, 1, name.length - 1);
-    if (number < 1 || number > UINT16_MAX || *end || !name.length ||
-        (!bracketed && memchr(name.bytes, ':', name.length)))
-        return error_set(error, ERROR_BAD_REQUEST, "'%s' is not HOST:PORT or [IPV6]:PORT, with a port from 1 to 65535.",
-                         address);
-    *host = arena_text(arena, name).bytes;
-    *port = (int32_t)number;
+    PeerAddress parsed;
+    if (!peer_address_parse(text_of(address), &parsed, error))
+        return false;
+    *host = arena_format(arena, "%s", parsed.host);
+    *port = parsed.port;
     return true;
 }
 

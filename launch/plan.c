@@ -114,6 +114,24 @@ static void share_machine(const Plan *plan, int32_t index, Pb__Assignment *assig
     assignment->thread_count = options->cpu_threads > 0 ? options->cpu_threads : MAX(core_share, 1);
 }
 
+static char *host_of(const Plan *plan, int32_t node_rank)
+{
+    char *host = plan->roster->members[node_rank]->host;
+    return strcmp(host, plan->roster->members[0]->host) == 0 ? "" : host;
+}
+
+static void locate(const Plan *plan, Pb__Assignment *assignment, Arena *arena)
+{
+    assignment->host = host_of(plan, plan->node->rank);
+    assignment->machine = plan->roster->members[plan->node->rank]->machine;
+    if (assignment->role != PB__ASSIGNMENT__ROLE__SCHEDULER || assignment->instance != 0)
+        return;
+    assignment->n_sibling_hosts = (size_t)options_instance_count(plan->options) - 1;
+    assignment->sibling_hosts = ARENA_ARRAY(arena, char *, assignment->n_sibling_hosts);
+    for (int32_t i = 1; i < options_instance_count(plan->options); i++)
+        assignment->sibling_hosts[i - 1] = host_of(plan, node_of(plan->node, i * plan->options->tp_size));
+}
+
 static Pb__Assignment instance_process(const Plan *plan, Pb__Assignment__Role role, int32_t index, Arena *arena)
 {
     int32_t worker = node_first_worker(plan->node) + index;
@@ -122,6 +140,7 @@ static Pb__Assignment instance_process(const Plan *plan, Pb__Assignment__Role ro
     assignment.instance = worker / plan->options->tp_size;
     assignment.rank = worker % plan->options->tp_size;
     connect_instance(plan, &assignment, arena);
+    locate(plan, &assignment, arena);
     share_machine(plan, index, &assignment);
     return assignment;
 }

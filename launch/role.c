@@ -76,6 +76,12 @@ static Address address_of(const Pb__Endpoint *endpoint)
     return endpoint ? (Address){endpoint->name, endpoint->listener, endpoint->secret} : (Address){.listener = -1};
 }
 
+static const char *cluster_key(void)
+{
+    const char *key = getenv("SLUICE_CLUSTER_KEY");
+    return key && *key ? key : NULL;
+}
+
 static Topology topology_of(const Pb__Assignment *assignment, const Options *options)
 {
     return (Topology){
@@ -94,6 +100,11 @@ static Topology topology_of(const Pb__Assignment *assignment, const Options *opt
         .front = address_of(assignment->front),
         .workers = address_of(assignment->workers),
         .peers = address_of(assignment->peers),
+        .host = assignment->host,
+        .machine = assignment->machine,
+        .sibling_hosts = assignment->sibling_hosts,
+        .sibling_count = assignment->n_sibling_hosts,
+        .cluster_key = cluster_key(),
         .http_listener = assignment->http_listener,
         .supervisor = -1,
     };

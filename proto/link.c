@@ -122,17 +122,7 @@ void link_close(Link *link)
 {
     if (!link)
         return;
-    if (link->socket) {
-        /* Reporting an event to a guard that has left would block ZeroMQ's own thread. */
-        zmq_socket_monitor(link->socket, NULL, 0);
-        zmq_close(link->socket);
-    }
-    if (link->context) {
-        zmq_ctx_shutdown(link->context);
-        link_guard_finish(link->guard);
-        while (zmq_ctx_term(link->context) != 0 && errno == EINTR)
-            continue;
-    }
+    link_guard_close(link->guard, link->context, link->socket);
     free(link->peers);
     free(link->endpoint);
     free(link);

@@ -211,12 +211,22 @@ LinkGuard *link_guard_start(void *context, void *socket, const Address *address,
     return NULL;
 }
 
-void link_guard_finish(LinkGuard *guard)
+void link_guard_close(LinkGuard *guard, void *context, void *socket)
 {
-    if (!guard)
+    if (socket) {
+        /* Reporting an event to a guard that has left would block ZeroMQ's own thread. */
+        zmq_socket_monitor(socket, NULL, 0);
+        zmq_close(socket);
+    }
+    if (!context)
         return;
-    pthread_join(guard->thread, NULL);
-    release(guard);
+    zmq_ctx_shutdown(context);
+    if (guard) {
+        pthread_join(guard->thread, NULL);
+        release(guard);
+    }
+    while (zmq_ctx_term(context) != 0 && errno == EINTR)
+        continue;
 }
 
 bool link_guard_saw_loss(const LinkGuard *guard)

@@ -21,8 +21,8 @@ bool link_guard_derive_keys(const char *secret, bool binds, LinkKeys *keys);
 
 /* Call before `socket` binds or connects. It must be the only socket of `context`. */
 LinkGuard *link_guard_start(void *context, void *socket, const Address *address, bool binds, Error *error);
-/* Call after closing the socket and zmq_ctx_shutdown, and before zmq_ctx_term. */
-void link_guard_finish(LinkGuard *guard);
+/* Ends all three, in the one order that does not hang. Any may be NULL. */
+void link_guard_close(LinkGuard *guard, void *context, void *socket);
 
 /* For the side that connects: whether a connection that had been established has ended. */
 bool link_guard_saw_loss(const LinkGuard *guard);

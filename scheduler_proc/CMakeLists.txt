@@ -1,1 +1,1 @@
-sluice_library(sluice_scheduler_proc USES sluice_dp_attention sluice_proto PkgConfig::xxhash)
+sluice_library(sluice_scheduler_proc FOLDERS remote USES sluice_dp_attention sluice_proto PkgConfig::xxhash)

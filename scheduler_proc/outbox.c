@@ -39,6 +39,11 @@ void outbox_add_refusal(Outbox *outbox, uint64_t id, const char *message)
     outbox_set_finish(outbox, add_output(outbox, id), PB__FINISH__REASON__REFUSED, message);
 }
 
+void outbox_add_empty_answer(Outbox *outbox, uint64_t id)
+{
+    outbox_set_finish(outbox, add_output(outbox, id), PB__FINISH__REASON__LENGTH, NULL);
+}
+
 void outbox_add_control_result(Outbox *outbox, uint64_t id, bool ok, const char *message)
 {
     Pb__ControlResult *result = ARENA_NEW(&outbox->arena, Pb__ControlResult);

@@ -16,6 +16,8 @@ Pb__Output *outbox_add_output(Outbox *outbox, Request *request);
 /* `message` may be NULL, and is copied. */
 void outbox_set_finish(Outbox *outbox, Pb__Output *output, Pb__Finish__Reason reason, const char *message);
 void outbox_add_refusal(Outbox *outbox, uint64_t id, const char *message);
+/* Ends a request that is given no tokens, and was never queued. */
+void outbox_add_empty_answer(Outbox *outbox, uint64_t id);
 void outbox_add_control_result(Outbox *outbox, uint64_t id, bool ok, const char *message);
 
 bool outbox_is_empty(const Outbox *outbox);

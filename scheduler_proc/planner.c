@@ -104,6 +104,11 @@ static int32_t choose_row_budget(const Scheduler *scheduler, int32_t decode_rows
 
 static void add_chunk(Shard *shard, Step *step, Request *request, int32_t row_budget)
 {
+    if (request->fetch)
+        return;
+    if (!request->is_known_to_workers)
+        step_add_admission(step, request);
+    request->is_known_to_workers = true;
     int32_t count = MIN(request->admitted_tokens - request->issued_rows, row_budget - step->row_count);
     if (shard->scheduler->keeps_prompts_whole && request->issued_rows == 0)
         count = request->prompt_tokens;
@@ -116,10 +121,8 @@ static void add_chunk(Shard *shard, Step *step, Request *request, int32_t row_bu
 static void start_prompts(Admission *admission, Step *step, int32_t row_budget, const Request *rival)
 {
     Request *request;
-    while (step->row_count < row_budget && (request = admission_start_next(admission, rival))) {
-        step_add_admission(step, request);
+    while (step->row_count < row_budget && (request = admission_start_next(admission, rival)))
         add_chunk(admission->shard, step, request, row_budget);
-    }
 }
 
 /* A prompt under way goes before the waiting ones, but for those of a higher priority, which may also preempt it. */

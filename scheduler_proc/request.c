@@ -64,6 +64,10 @@ Request *request_create(const Pb__Submit *submit, int32_t vocabulary_size)
     request->sampling = copy_sampling(&request->arena, *submit->sampling, vocabulary_size);
     request->scoring = submit->scoring ? message_copy(&request->arena, &submit->scoring->base) : NULL;
     request->has_grammar = submit->sampling->grammar != NULL;
+    PeerAddress server;
+    if (submit->prefill_host &&
+        peer_address_make(text_of(submit->prefill_host), submit->prefill_port, &server, &(Error){0}))
+        request->prefill_server = arena_copy(&request->arena, &server, sizeof server);
     if (submit->resume)
         resume(request, submit->resume);
     return request;

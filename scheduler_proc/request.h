@@ -7,6 +7,7 @@
 #include <sys/queue.h>
 
 #include "common/arena.h"
+#include "common/peer_address.h"
 #include "proto/front.pb-c.h"
 #include "scheduler_proc/guess_policy.h"
 #include "scheduler_proc/page_pool.h"
@@ -22,6 +23,8 @@ typedef enum {
 typedef struct Adapter Adapter;
 typedef struct Request Request;
 typedef struct Shard Shard;
+typedef struct Fetch Fetch;
+typedef struct Shipment Shipment;
 
 struct Request {
     uint64_t id;
@@ -54,9 +57,16 @@ struct Request {
     int32_t issued_rows;     /* cache hits included, and open guesses */
     int32_t told_window_end; /* the workers know the window pages before this one */
     int32_t steps_in_flight;
-    int32_t open_guesses;   /* in steps that are not yet settled */
-    uint32_t wrong_guesses; /* taken back so far; it may wrap */
+    bool is_known_to_workers; /* its Admission goes with its first rows */
+    int32_t open_guesses;     /* in steps that are not yet settled */
+    uint32_t wrong_guesses;   /* taken back so far; it may wrap */
     GuessRecord guess_record;
+
+    /* Under disaggregation (remote/). Like a step in flight, a Fetch or a Shipment keeps its slot and pages. */
+    const PeerAddress *prefill_server; /* a router's choice, or NULL */
+    Fetch *fetch;
+    Shipment *shipment;
+    bool is_for_peer; /* the tokenizer process knows nothing of it */
 
     /* What the tokenizer process is told, and how much of it has been told. */
     int32_t cached_tokens;

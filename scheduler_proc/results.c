@@ -6,6 +6,7 @@
 #include "scheduler_proc/admission.h"
 #include "scheduler_proc/guesses.h"
 #include "scheduler_proc/planner.h"
+#include "scheduler_proc/remote/supply.h"
 
 /* Walks a step's sequences beside its result, which has entries for only some of them. */
 typedef struct {
@@ -198,6 +199,8 @@ static void retire_sequence(Shard *shard, Cursor *at)
         state_finish(shard, request, NULL, PB__FINISH__REASON__FAILED, at->extra->failure);
         return;
     }
+    if (request->shipment)
+        supply_note_progress(shard->scheduler->supplier, request, at->sequence->end);
     Pb__Output *output = report(shard, at);
     Pb__Finish__Reason reason;
     if (find_finish(at, &reason)) {

@@ -124,6 +124,10 @@ static bool take_submit(Scheduler *scheduler, const Pb__Submit *submit, Error *e
     if (submit->shard < 0 || submit->shard >= scheduler->layout.shard_count)
         return error_set(error, ERROR_SYSTEM, "The tokenizer process asked for shard %d of %d.", submit->shard,
                          scheduler->layout.shard_count);
+    if (submit->is_router_copy) {
+        outbox_add_empty_answer(&scheduler->outbox, submit->id);
+        return true;
+    }
     Error fault;
     if (!submit_check(submit, scheduler->vocabulary_size, scheduler->request_tokens_max, &fault) ||
         (scheduler->keeps_prompts_whole && !submit_check_whole_prompt(submit, scheduler->step_rows_max, &fault))) {
@@ -266,9 +270,7 @@ static void measure_load(Shard *shard)
     load->waiting_requests = shard->waiting_count;
     load->used_tokens = (int64_t)page_pool_held_count(shard->pool) * shard->scheduler->page_tokens;
     load->cached_tokens = (int64_t)page_pool_idle_count(shard->pool) * shard->scheduler->page_tokens;
-    load->pending_tokens = shard->waiting_tokens;
-    for (Request *request = TAILQ_FIRST(&shard->running); request; request = TAILQ_NEXT(request, queue_entry))
-        load->pending_tokens += MAX(request->admitted_tokens - request->issued_rows, 0);
+    load->pending_tokens = state_pending_tokens(shard);
 }
 
 static void report_to_front(Scheduler *scheduler)

@@ -6,6 +6,7 @@
 #include "common/memory.h"
 #include "proto/link.h"
 #include "scheduler_proc/handshake.h"
+#include "scheduler_proc/remote/relay.h"
 #include "scheduler_proc/scheduler.h"
 
 enum {
@@ -16,6 +17,8 @@ typedef struct {
     Link *front;
     Link *workers;
     Scheduler *scheduler;
+    Relay *relay; /* under disaggregation */
+    int32_t rank_count;
     Arena arena; /* the message being handled */
     Error send_error;
 } Loop;
@@ -51,17 +54,24 @@ static bool check_sends(const Loop *loop, Error *error)
     return false;
 }
 
-static void wait_until(Link *const *links, size_t count, int64_t deadline_ns)
+static void wait_until(Link *const *links, size_t count, int descriptor, int64_t deadline_ns)
 {
     int64_t left_ns = deadline_ns - clock_now_ns();
-    link_wait(links, count, -1, deadline_ns == NO_DEADLINE ? -1 : MAX(left_ns, 0));
+    link_wait(links, count, descriptor, deadline_ns == NO_DEADLINE ? -1 : MAX(left_ns, 0));
 }
 
+/* What the movers send, on the same link, goes to the relay. */
 static LinkStatus receive_from_worker(Loop *loop, int32_t *rank, Pb__FromWorker **message, Error *error)
 {
-    arena_reset(&loop->arena);
-    return link_receive(loop->workers, &pb__from_worker__descriptor, &loop->arena, (ProtobufCMessage **)message, rank,
-                        error);
+    for (;;) {
+        arena_reset(&loop->arena);
+        LinkStatus status = link_receive(loop->workers, &pb__from_worker__descriptor, &loop->arena,
+                                         (ProtobufCMessage **)message, rank, error);
+        if (status != LINK_RECEIVED || *rank < loop->rank_count)
+            return status;
+        if (!relay_take_from_mover(loop->relay, *rank - loop->rank_count, (*message)->mover, error))
+            return LINK_FAILED;
+    }
 }
 
 /* Start-up */
@@ -78,7 +88,7 @@ static bool finish_stage(Loop *loop, Handshake *handshake, Error *error)
                                     : !handshake_check_deadline(handshake, clock_now_ns(), error))
             return false;
         if (status == LINK_EMPTY)
-            wait_until(&loop->workers, 1, handshake->deadline_ns);
+            wait_until(&loop->workers, 1, -1, handshake->deadline_ns);
     }
     return true;
 }
@@ -115,6 +125,8 @@ static bool start(Loop *loop, const Options *options, const Topology *topology, 
     if (ok) {
         SchedulerOutlet outlet = {loop, send_to_workers, send_to_front};
         loop->scheduler = scheduler_create(options, handshake.agreed->capacity, topology->rank_count, outlet);
+        if (loop->relay)
+            relay_start(loop->relay, loop->scheduler);
         ok = send_ready(loop, topology, handshake.agreed->capacity, error);
     }
     handshake_release(&handshake);
@@ -168,17 +180,25 @@ static bool serve(Loop *loop, Error *error)
             return true;
         if (front_is_lost)
             return error_set(error, ERROR_UNAVAILABLE, "The connection to the tokenizer process has broken.");
-        if (!scheduler_advance(loop->scheduler, clock_now_ns(), error) || !check_sends(loop, error))
+        if ((loop->relay && !relay_advance(loop->relay, error)) ||
+            !scheduler_advance(loop->scheduler, clock_now_ns(), error) || !check_sends(loop, error))
             return false;
-        wait_until(links, COUNT_OF(links), scheduler_deadline_ns(loop->scheduler));
+        int64_t relay_ns = loop->relay ? relay_deadline_ns(loop->relay) : NO_DEADLINE;
+        wait_until(links, COUNT_OF(links), loop->relay ? relay_descriptor(loop->relay) : -1,
+                   MIN(scheduler_deadline_ns(loop->scheduler), relay_ns));
     }
 }
 
 bool scheduler_proc_run(const Options *options, const Topology *topology, Error *error)
 {
-    Loop loop = {.workers = link_bind(&topology->workers, topology->rank_count, error)};
+    bool has_movers = options_is_disaggregated(options);
+    Loop loop = {.workers = link_bind(&topology->workers, topology->rank_count * (has_movers ? 2 : 1), error),
+                 .rank_count = topology->rank_count};
     loop.front = loop.workers ? link_connect_again(&topology->front, topology->instance, topology->life, error) : NULL;
-    bool ok = loop.front && start(&loop, options, topology, error) && serve(&loop, error);
+    loop.relay = loop.front && has_movers ? relay_open(options, topology, loop.workers, error) : NULL;
+    bool ok =
+        loop.front && (loop.relay || !has_movers) && start(&loop, options, topology, error) && serve(&loop, error);
+    relay_close(loop.relay);
     scheduler_destroy(loop.scheduler);
     link_close(loop.workers);
     link_close(loop.front);

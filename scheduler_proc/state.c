@@ -2,6 +2,8 @@
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
+#include "scheduler_proc/remote/fetch.h"
+#include "scheduler_proc/remote/supply.h"
 
 static bool goes_before(const Request *a, const Request *b)
 {
@@ -44,6 +46,14 @@ static void stop_waiting(Shard *shard, Request *request)
         request->queued_seconds = (float)(shard->scheduler->now_ns - request->arrival_ns) / NS_PER_SECOND;
 }
 
+int64_t state_pending_tokens(const Shard *shard)
+{
+    int64_t count = shard->waiting_tokens;
+    for (Request *request = TAILQ_FIRST(&shard->running); request; request = TAILQ_NEXT(request, queue_entry))
+        count += MAX(request->admitted_tokens - request->issued_rows, 0);
+    return count;
+}
+
 void state_accept(Shard *shard, Request *request)
 {
     request->shard = shard;
@@ -61,7 +71,9 @@ void state_start(Shard *shard, Request *request, PrefixMatch match)
 {
     stop_waiting(shard, request);
     request->state = REQUEST_RUNNING;
-    array_push(&shard->scheduler->outbox.started, request->id);
+    request->is_known_to_workers = false;
+    if (!request->is_for_peer)
+        array_push(&shard->scheduler->outbox.started, request->id);
     enqueue(&shard->running, request);
     request->slot = shard->free_slots.items[--shard->free_slots.count];
     if (request->adapter)
@@ -80,6 +92,8 @@ void state_start(Shard *shard, Request *request, PrefixMatch match)
         request->cached_tokens = request->issued_rows;
         shard->load.prompt_tokens_cached += (uint64_t)request->cached_tokens;
     }
+    if (shard->scheduler->fetcher)
+        fetch_begin(shard->scheduler->fetcher, request);
 }
 
 void state_drain(Shard *shard, Request *request)
@@ -88,6 +102,8 @@ void state_drain(Shard *shard, Request *request)
     TAILQ_REMOVE(&shard->running, request, queue_entry);
     request->state = REQUEST_DRAINING;
     shard->draining_count++;
+    if (request->fetch)
+        fetch_abandon(shard->scheduler->fetcher, request);
 }
 
 static void give_up_slot(Shard *shard, Request *request)
@@ -117,7 +133,7 @@ static void forget(Shard *shard, Request *request)
 
 void state_settle(Shard *shard, Request *request)
 {
-    if (request->state == REQUEST_DRAINING && request->steps_in_flight == 0) {
+    if (request->state == REQUEST_DRAINING && request->steps_in_flight == 0 && !request->fetch && !request->shipment) {
         give_up_slot(shard, request);
         if (request->is_finished)
             request->state = REQUEST_DONE;
@@ -132,6 +148,8 @@ void state_preempt(Shard *shard, Request *request)
 {
     request->preemptions++;
     shard->load.preemptions++;
+    if (request->shipment)
+        supply_revoke(shard->scheduler->supplier, request, "Its pages were needed for another request.");
     state_drain(shard, request);
     state_settle(shard, request);
 }
@@ -139,6 +157,8 @@ void state_preempt(Shard *shard, Request *request)
 void state_finish(Shard *shard, Request *request, Pb__Output *output, Pb__Finish__Reason reason, const char *message)
 {
     CHECK(!request->is_finished);
+    if (request->shipment && reason != PB__FINISH__REASON__LENGTH)
+        supply_revoke(shard->scheduler->supplier, request, message ? message : "It was cancelled.");
     request->is_finished = true;
     shard->unfinished_count--;
     shard->load_has_changed = true;
@@ -149,6 +169,7 @@ void state_finish(Shard *shard, Request *request, Pb__Output *output, Pb__Finish
         request->state = REQUEST_DONE;
     }
     Outbox *outbox = &shard->scheduler->outbox;
-    outbox_set_finish(outbox, output ? output : outbox_add_output(outbox, request), reason, message);
+    if (!request->is_for_peer)
+        outbox_set_finish(outbox, output ? output : outbox_add_output(outbox, request), reason, message);
     state_settle(shard, request);
 }

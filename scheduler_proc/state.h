@@ -6,7 +6,7 @@
  *   DRAINING or WAITING -> DONE
  *
  * Slots and pages are given up in one place, on leaving DRAINING. That is the lifetime rule: nothing is reused while
- * a step that names it is unreported. */
+ * a step or a transfer that names it is unreported. */
 #pragma once
 
 #include "dp_attention/layout.h"
@@ -16,6 +16,9 @@
 #include "scheduler_proc/scheduler.h"
 #include "scheduler_proc/step.h"
 #include "scheduler_proc/upkeep.h"
+
+typedef struct Fetcher Fetcher;
+typedef struct Supplier Supplier;
 
 /* Ordered by priority, then by arrival. */
 typedef TAILQ_HEAD(RequestQueue, Request) RequestQueue;
@@ -85,6 +88,8 @@ struct Scheduler {
     uint64_t weights_fingerprint;
     bool has_shut_down;
 
+    Fetcher *fetcher; /* under disaggregation, one of the two; borrowed */
+    Supplier *supplier;
     Outbox outbox;
 };
 
@@ -114,6 +119,9 @@ static inline void state_tell_shard(const Shard *shard, const Pb__ToWorker *mess
     outlet->to_workers(outlet->context, shard->ranks, message);
 }
 
+/* Prompt tokens that are not yet computed. */
+int64_t state_pending_tokens(const Shard *shard);
+
 /* The request stays with this shard, and the functions below must be given the same one. */
 void state_accept(Shard *shard, Request *request);
 /* There must be a free slot, and available pages for the known tokens that `match` leaves. */
@@ -124,5 +132,5 @@ void state_drain(Shard *shard, Request *request);
 void state_preempt(Shard *shard, Request *request);
 /* `output` is the request's latest, or NULL to add one. */
 void state_finish(Shard *shard, Request *request, Pb__Output *output, Pb__Finish__Reason reason, const char *message);
-/* Makes any move that was waiting for a step or a grammar. */
+/* Makes any move that was waiting for a step, a transfer or a grammar. */
 void state_settle(Shard *shard, Request *request);

@@ -76,12 +76,12 @@ static int32_t choose_rows(const Options *options, const Tier *tier)
     return options->chunked_prefill_size < 0 ? options->max_prefill_tokens : tier->rows;
 }
 
-/* Guesses, and prompts that run whole, take their pages from the one table. */
+/* Guesses, fetched KV and prompts that run whole take their pages from the one table. */
 static int32_t choose_window_tokens(const MemoryPolicy *policy)
 {
     const Options *options = policy->options;
     bool needs_one_table = options->disable_hybrid_swa_memory || speculation_of(options).kind != SPECULATION_NONE ||
-                           mask_looks_ahead(policy->config->mask.rule);
+                           mask_looks_ahead(policy->config->mask.rule) || options_is_disaggregated(options);
     return needs_one_table ? 0 : policy->config->window.tokens;
 }
 

@@ -5,6 +5,7 @@
 #include "common/clock.h"
 #include "proto/link.h"
 #include "tp_worker/rank.h"
+#include "tp_worker/rank_mover.h"
 #include "tp_worker/step/runner.h"
 #include "tp_worker/upkeep/caretaker.h"
 
@@ -28,6 +29,7 @@ typedef struct {
     Trace *trace;
     Runner *runner; /* NULL until Start, like the next */
     Caretaker *caretaker;
+    Mover *mover; /* under disaggregation, from Start on */
     int32_t pending_grammars;
     bool is_done;
 } Worker;
@@ -108,6 +110,8 @@ static bool start(Worker *worker, const Pb__Start *order, Error *error)
     if (rank->backend->capture && worker->topology->rank == 0)
         log_info("Warmed up%s in %.2f s", config.layout.decode_rows ? " and captured graphs" : "",
                  clock_seconds_since(start_ns));
+    if (options_is_disaggregated(options) && !(worker->mover = rank_start_mover(rank, error)))
+        return false;
     Pb__FromWorker message = PB__FROM_WORKER__INIT;
     message.has_started = message.started = true;
     return tell_scheduler(worker, &message, error);
@@ -230,6 +234,7 @@ static bool open_worker(Worker *worker, Peers *peers, Error *error)
 /* The link goes last: losing it brings the instance down, which must not outrun this worker's own error message. */
 static void close_worker(Worker *worker)
 {
+    mover_stop(worker->mover);
     caretaker_destroy(worker->caretaker);
     runner_destroy(worker->runner);
     trace_destroy(worker->trace);

@@ -1,4 +1,5 @@
 /* From the command line to Options: gather the settings, then apply the last of each flag. */
+#include "common/disaggregation.h"
 #include "common/lora_options.h"
 #include "common/options/flags.h"
 #include "common/speculation.h"
@@ -211,7 +212,8 @@ static bool gather_and_apply(Options *options, const Settings *typed, Settings *
         return error_set(error, ERROR_BAD_REQUEST, "%s: One --config file cannot name another.", nested->place);
     for (size_t i = 0; i < typed->count; i++)
         array_push(all, typed->items[i]);
-    return apply_all(all, options, error) && settle(options, error) && speculation_check(options, error);
+    return apply_all(all, options, error) && settle(options, error) && disaggregation_check(options, error) &&
+           speculation_check(options, error);
 }
 
 bool options_parse(Options *options, int count, char *const *arguments, Error *error)

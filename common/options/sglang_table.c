@@ -115,8 +115,6 @@ static const Flag dependent_flags[] = {
     VALUE("speculative-ngram-branch-length"),
     VALUE("speculative-ngram-capacity"),
     SWITCH("enable-beta-spec"),
-    VALUE("disaggregation-bootstrap-port"),
-    VALUE("disaggregation-transfer-backend"),
     VALUE("disaggregation-ib-device"),
     SWITCH("disaggregation-decode-enable-radix-cache"),
     VALUE("disaggregation-decode-tp"),
@@ -133,11 +131,6 @@ static const Flag dependent_flags[] = {
 
 static const Flag quantization_flags[] = {
     VALUE("quantization-param-path"),
-    {0},
-};
-
-static const Flag disaggregation_flags[] = {
-    UNLESS("disaggregation-mode", "null"),
     {0},
 };
 
@@ -201,7 +194,6 @@ const FlagGroup sglang_flag_groups[] = {
     {"Logs and metrics", FLAG_IGNORED, report_flags},
     {"Tuning of features that are off", FLAG_IGNORED, dependent_flags},
     {"KV scales from a separate file", FLAG_REFUSED, quantization_flags},
-    {"prefill and decode disaggregation", FLAG_REFUSED, disaggregation_flags},
     {"a separate TP size for dense layers", FLAG_REFUSED, dense_split_flags},
     {"all-to-all dispatch or balancing of experts", FLAG_REFUSED, expert_flags},
     {"pipeline parallelism", FLAG_REFUSED, pipeline_flags},

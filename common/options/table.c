@@ -233,6 +233,23 @@ static const Flag training_flags[] = {
     {0},
 };
 
+static const Flag disaggregation_flags[] = {
+    {STRING(disaggregation_mode, "disaggregation-mode"), .initial = "null", .choices = "null prefill decode",
+     .shared = true, .help = "prefill computes prompts for decode servers, and decode has prefill servers do that."},
+    {FIELD(FLAG_LIST, prefill_servers, "prefill-servers"), .shared = true,
+     .help = "For a decode server: HOST:PORT of each prefill server that it may use, with its bootstrap port."},
+    {INTEGER(disaggregation_bootstrap_port, "disaggregation-bootstrap-port", 1, 65535), .initial = "8998",
+     .shared = true, .help = "Where a prefill server listens for decode servers. --dp replicas take the next ports."},
+    {STRING(disaggregation_transfer_backend, "disaggregation-transfer-backend"), .initial = "auto",
+     .choices = "auto ipc ucx zmq", .hints = "mooncake mooncake_tcp nixl mori ascend", .shared = true,
+     .help = "How KV travels. auto takes CUDA IPC within a host, UCX where there is RDMA, and otherwise ZeroMQ."},
+    {COUNT(disaggregation_min_tokens, "disaggregation-min-tokens"), .initial = "1", .shared = true,
+     .help = "A decode server computes a prompt itself if fewer of its tokens than this are not cached."},
+    {NUMBER(FLAG_REAL, disaggregation_timeout, "disaggregation-timeout", 0.1, 86400), .initial = "5", .shared = true,
+     .help = "Seconds that a prefill or decode peer may be silent before it is given up."},
+    {0},
+};
+
 static const Flag log_flags[] = {
     {STRING(log_level, "log-level"), .initial = "info", .choices = "debug info warning warn error critical",
      .help = "The least severe lines to log."},
@@ -262,6 +279,7 @@ const FlagGroup stored_flag_groups[] = {
     {"Adapters and training", FLAG_STORED, training_flags},
     {"Device", FLAG_STORED, device_flags},
     {"Parallelism", FLAG_STORED, parallelism_flags},
+    {"Prefill/decode disaggregation", FLAG_STORED, disaggregation_flags},
     {"Logs and metrics", FLAG_STORED, log_flags},
     {"Command", FLAG_STORED, command_flags},
     {0},

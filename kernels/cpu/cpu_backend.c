@@ -8,6 +8,7 @@
 #include "common/cgroup.h"
 #include "common/clock.h"
 #include "kernels/cpu/collectives.h"
+#include "kernels/cpu/cpu_copier.h"
 #include "kernels/cpu/cpu_ops.h"
 #include "kernels/cpu/host_memory.h"
 
@@ -290,6 +291,7 @@ Backend *cpu_backend_create_at(CpuLevel level, const BackendConfig *config, Erro
         .vacate = vacate,
         .occupy = occupy,
         .store = copy,
+        .open_copier = cpu_copier_open,
         .prepare = prepare,
         .upload = copy,
         .download = copy,

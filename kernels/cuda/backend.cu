@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "kernels/cuda/copier.cuh"
 #include "kernels/cuda/executor.cuh"
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/vacatable.cuh"
@@ -136,6 +137,11 @@ static bool store(Backend *backend, void *device, const void *staging, size_t by
            cuda_check(cudaMemcpyAsync(device, staging, bytes, cudaMemcpyHostToDevice, cudaStreamPerThread),
                       "copy to the GPU", error) &&
            cuda_check(cudaStreamSynchronize(cudaStreamPerThread), "copy to the GPU", error);
+}
+
+static Copier *open_copier(Backend *backend, Error *error)
+{
+    return cuda_copier_open(self(backend).config.device_index, error);
 }
 
 static bool prepare(Backend *backend, OpList forward, OpList head, const BatchLimits *limits, Error *error)
@@ -277,6 +283,7 @@ Backend *cuda_backend_create(const BackendConfig *config, Error *error)
     cuda->vacate = vacate;
     cuda->occupy = occupy;
     cuda->store = store;
+    cuda->open_copier = open_copier;
     cuda->prepare = prepare;
     cuda->upload = cuda->download = copy;
     cuda->run = run;

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "tokenizer_proc/api/bootstrap.h"
 #include "tokenizer_proc/limits.h"
 
 /* The parser's tree can be hundreds of times the size of its text, so its size is bounded before it is built. */
@@ -72,10 +73,6 @@ bool fields_refuse_unsupported(const Json *body, Error *error)
         {"audio_data", "audio"},
         {"audio", "audio"},
         {"input_embeds", "embeddings as input"},
-        {"bootstrap_host", "prefill/decode disaggregation"},
-        {"bootstrap_port", "prefill/decode disaggregation"},
-        {"bootstrap_room", "prefill/decode disaggregation"},
-        {"disagg_prefill_dp_rank", "prefill/decode disaggregation"},
         {"custom_logit_processor", "logit processors written in Python"},
         {"session_params", "sessions"},
         {"return_routed_experts", "mixture-of-experts models"},
@@ -301,5 +298,5 @@ bool fields_read_routing(Call *call, const Json *body, Error *error)
         if ((names_each && !pick_name(call, body, "rid", i, &request->prompts[i].id, error)) ||
             !read_cache_salt(call, body, i, error) || !read_placement(call, body, i, error))
             return false;
-    return true;
+    return bootstrap_read(call, body, error);
 }

@@ -179,7 +179,8 @@ static void update_report(Report *report, const Call *call, const Choice *choice
     const State *state = call->state;
     size_t prompt_tokens = choice->prompt->tokens.count;
     int64_t start = state->logprob_starts[choice->prompt - call->request.prompts];
-    if (!report->has_begun && start >= 0)
+    /* SGLang's router would put the prefill server's list in front of the decode server's, which is whole. */
+    if (!report->has_begun && start >= 0 && !choice->prompt->is_router_copy)
         add_positions(report->inputs, call, choice, start, prompt_tokens);
     if (choice->prompt->scoring.outputs)
         add_positions(report->outputs, call, choice, prompt_tokens + report->tokens, choice_position_count(choice));

@@ -123,7 +123,6 @@ static void write_settings(JsonWriter *writer, const Call *call, const ReplicaSt
     settings.page_size = replica->capacity.page_tokens;
     settings.max_running_requests = replica->capacity.slot_count * options_shard_count(&settings);
     options_write_json(&settings, writer);
-    json_write_string(writer, "disaggregation_mode", "null");
 }
 
 static void write_internal_state(JsonWriter *writer, const Call *call, const ReplicaStatus *replica)

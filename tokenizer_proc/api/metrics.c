@@ -15,8 +15,10 @@ static const char whole_label[] = ",is_streaming=\"false\"", streamed_label[] = 
 static const char *make_common_labels(Call *call)
 {
     TextBuffer labels = {0};
-    text_buffer_append_string(&labels, "engine_type=\"unified\",model_name=\"");
-    Text name = text_of(call->model->options->served_model_name);
+    const Options *options = call->model->options;
+    text_buffer_format(&labels, "engine_type=\"%s\",model_name=\"",
+                       options_is_disaggregated(options) ? options->disaggregation_mode : "unified");
+    Text name = text_of(options->served_model_name);
     for (size_t at = 0; at < name.length;) {
         int32_t code_point;
         at += utf8_decode(name.bytes + at, name.length - at, &code_point);
@@ -147,15 +149,35 @@ static Readings read_replica(const ReplicaStatus *replica)
     }};
 }
 
-static void write_replica_metrics(Page *page)
+static Readings read_transfers(const ReplicaStatus *replica)
+{
+    const Pb__Load *load = &replica->load;
+    return (Readings){{
+        {"num_disaggregation_peers", "gauge", "Instances of the other side that are in use.", load->peers},
+        {"num_decode_transfer_queue_reqs", "gauge", "Sequences waiting for their KV.", load->fetching_requests},
+        {"num_prefill_inflight_queue_reqs", "gauge", "Prompts being computed or held for decode servers.",
+         load->supplying_requests},
+        {"kv_transfers_total", "counter", "Prompts whose KV came from a prefill server.", (double)load->fetches},
+        {"kv_transfer_tokens_total", "counter", "Their tokens, less those cached here.", (double)load->fetched_tokens},
+        {"kv_transfer_seconds_total", "counter", "Their waits for KV, with its computing.", load->fetch_seconds},
+        {"kv_transfer_bytes_total", "counter", "KV read from prefill servers, by all ranks.",
+         (double)load->fetched_bytes},
+        {"num_transfer_failed_reqs_total", "counter", "Tries at a prefill server that failed.",
+         (double)load->fetch_failures},
+        {"num_local_prefills_total", "counter", "Prompts computed here for want of a prefill server.",
+         (double)load->local_prefills},
+    }};
+}
+
+static void write_replica_metrics(Page *page, Readings (*read)(const ReplicaStatus *))
 {
     Call *call = page->call;
     int32_t count = call->model->replica_count;
     Readings *readings = ARENA_ARRAY(&call->arena, Readings, count);
     for (int32_t i = 0; i < count; i++)
-        readings[i] = read_replica(engine_replica(call->service->engine, i));
+        readings[i] = read(engine_replica(call->service->engine, i));
 
-    for (size_t family = 0; family < COUNT_OF(readings->items); family++) {
+    for (size_t family = 0; family < COUNT_OF(readings->items) && readings->items[family].name; family++) {
         const Reading *first = &readings->items[family];
         begin_family(page, first->name, first->type, first->help);
         for (int32_t i = 0; i < count; i++) {
@@ -177,7 +199,9 @@ static void serve_metrics(Call *call)
     }
     Page page = {.call = call, .common_labels = make_common_labels(call)};
     write_request_metrics(&page, generator_statistics(call->service->generator));
-    write_replica_metrics(&page);
+    write_replica_metrics(&page, read_replica);
+    if (options_is_disaggregated(call->model->options))
+        write_replica_metrics(&page, read_transfers);
     call_reply(call, "text/plain; version=0.0.4; charset=utf-8");
 }
 

@@ -315,6 +315,12 @@ static void describe(void *context, Pb__Submit *submit, Arena *arena)
     submit->has_cache_salt = prompt->cache_salt.length > 0;
     submit->cache_salt = (ProtobufCBinaryData){prompt->cache_salt.length, (uint8_t *)prompt->cache_salt.bytes};
     submit->priority = prompt->priority;
+    submit->has_is_router_copy = submit->is_router_copy = prompt->is_router_copy;
+    if (prompt->prefill_server) {
+        submit->prefill_host = (char *)prompt->prefill_server->host;
+        submit->prefill_port = prompt->prefill_server->port;
+        submit->has_prefill_port = true;
+    }
     submit->has_adapter_id = run->adapter_id != 0;
     submit->adapter_id = run->adapter_id;
     if (submit->resume)

@@ -2,6 +2,7 @@
  * to lives in the arena of whoever built it. */
 #pragma once
 
+#include "common/peer_address.h"
 #include "proto/request.pb-c.h"
 #include "tokenizer_proc/served_model.h"
 
@@ -41,7 +42,9 @@ typedef struct {
     Text adapter;             /* its name; empty for the base model */
     bool is_adapter_optional; /* the base model serves if there is none of that name */
     int64_t priority;
-    int32_t replica; /* -1 leaves it to the router */
+    int32_t replica;                   /* -1 leaves it to the router */
+    const PeerAddress *prefill_server; /* or NULL; see api/bootstrap.h for both */
+    bool is_router_copy;
 } Prompt;
 
 typedef struct {
