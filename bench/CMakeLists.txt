@@ -1,2 +1,2 @@
 sluice_library(sluice_bench USES sluice_text sluice_template sluice_hub sluice_kernels sluice_scheduler_proc
-                                 PkgConfig::curl)
+                                 sluice_transfer PkgConfig::curl)

@@ -16,6 +16,7 @@ static const struct {
     {"kernels", bench_kernels_main, "time each kernel beside the device's limit"},
     {"tune-moe", bench_tune_moe_main, "find the fastest tiles for a model's experts on this GPU"},
     {"scheduler", bench_scheduler_main, "time the scheduler's own work for a step"},
+    {"transfer", bench_transfer_main, "time moving KV from a prefill rank to a decode rank"},
     {"tokenizer", bench_tokenizer_main, "time loading a tokenizer, encoding and decoding"},
 };
 

@@ -9,4 +9,5 @@ int bench_serve_main(int count, char **arguments);
 int bench_kernels_main(int count, char **arguments);
 int bench_scheduler_main(int count, char **arguments);
 int bench_tune_moe_main(int count, char **arguments);
+int bench_transfer_main(int count, char **arguments);
 int bench_tokenizer_main(int count, char **arguments);

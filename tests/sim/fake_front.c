@@ -86,6 +86,9 @@ Pb__Submit *job_submit(const Job *job, Arena *arena)
     submit->has_adapter_id = spec->adapter != 0;
     submit->adapter_id = spec->adapter;
     submit->shard = spec->shard;
+    submit->prefill_host = (char *)spec->prefill_host;
+    submit->has_prefill_port = spec->prefill_host != NULL;
+    submit->prefill_port = spec->prefill_port;
     submit->resume = job->is_resumed ? make_resume(job, arena) : NULL;
     return submit;
 }

@@ -173,7 +173,7 @@ static void write_page(FakeWorker *worker, const int32_t *triple)
     array_push(&slot->pages, triple[2]);
 }
 
-static uint64_t *page_kv(const FakeWorker *worker, PageId page)
+uint64_t *fake_worker_page(const FakeWorker *worker, int32_t page)
 {
     return worker->kv + (size_t)page * worker->capacity.page_tokens;
 }
@@ -184,7 +184,7 @@ static uint64_t read_context(FakeWorker *worker, const Slot *slot)
     int32_t page_tokens = worker->capacity.page_tokens;
     uint64_t context = 0;
     for (int32_t ordinal = 0; ordinal * page_tokens < slot->length; ordinal++) {
-        const uint64_t *kv = page_kv(worker, slot->pages.items[ordinal]);
+        const uint64_t *kv = fake_worker_page(worker, slot->pages.items[ordinal]);
         for (int32_t i = 0, count = MIN(page_tokens, slot->length - ordinal * page_tokens); i < count; i++)
             context = toy_attend(context, kv[i]);
         worker->page_uses[slot->pages.items[ordinal]] = slot->use;
@@ -201,7 +201,7 @@ static uint64_t append_kv(FakeWorker *worker, Slot *slot, uint64_t context, int3
            "page %d was reused while a step named it", page);
     *use = slot->use;
     uint64_t kv = toy_kv(&slot->job->spec, context, token);
-    page_kv(worker, page)[position % worker->capacity.page_tokens] = kv;
+    fake_worker_page(worker, page)[position % worker->capacity.page_tokens] = kv;
     fake_windows_run_row(worker->windows, (int32_t)(slot - worker->slots), position, worker->kv, slot->pages.items);
     return toy_attend(context, kv);
 }

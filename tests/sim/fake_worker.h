@@ -18,6 +18,9 @@ void fake_worker_destroy(FakeWorker *worker);
 /* `reported_steps` is how many steps the scheduler had heard of from every rank when it sent this one. */
 Pb__StepResult *fake_worker_run(FakeWorker *worker, const Pb__Step *step, uint64_t reported_steps, Arena *arena);
 
+/* The KV of each of its tokens. */
+uint64_t *fake_worker_page(const FakeWorker *worker, int32_t page);
+
 Pb__Done fake_worker_prepare(FakeWorker *worker, const Pb__Prepare *prepare);
 /* The scheduler has been handed this rank's answer. */
 void fake_worker_note_answered(FakeWorker *worker, uint64_t grammar_id);

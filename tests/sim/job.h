@@ -25,6 +25,8 @@ typedef struct {
     int32_t weights;  /* the updates before it began */
     int64_t priority;
     int32_t shard;
+    const char *prefill_host; /* or NULL */
+    int32_t prefill_port;
     bool has_stop_token;
     int32_t stop_token;
     JobGrammar grammar;

@@ -5,7 +5,6 @@
 #include "scheduler_proc/state.h"
 #include "tests/sim/fake_front.h"
 #include "tests/sim/fake_upkeep.h"
-#include "tests/sim/fake_worker.h"
 #include "tests/sim/random.h"
 #include "tests/unit/expect.h"
 
@@ -202,13 +201,38 @@ static void obey_order(Simulation *simulation, Rank *rank, const Pb__Upkeep *ord
     simulation->seen.loaded_adapters = rank->upkeep.loaded.count;
 }
 
+/* The workers know a request by its job, so one that a decode server has sent is given a job that awaits nothing. */
+static void adopt_peer_requests(Simulation *simulation, int32_t shard, const Pb__Step *plan)
+{
+    const Step *step = state_step(&simulation->scheduler->shards[shard], plan->number);
+    for (size_t i = 0; i < plan->n_admissions; i++) {
+        const StepSequence *sequence = step->sequences.items;
+        while (sequence->request->slot != plan->admissions[i]->slot)
+            sequence++;
+        const Request *request = sequence->request;
+        if (!request->is_for_peer)
+            continue;
+        JobSpec spec = {.prompt = request->tokens.items, .prompt_tokens = request->prompt_tokens, .shard = shard};
+        Text salt = request_client_salt(request);
+        if (salt.length)
+            memcpy(&spec.salt, salt.bytes, sizeof spec.salt);
+        Job *job = job_create(simulation->seen.jobs.count, &spec);
+        job->is_finished = true;
+        array_push(&simulation->seen.jobs, job);
+        plan->admissions[i]->sampling->top_k = (int32_t)job->id;
+        simulation->last_output_step = simulation->seen.steps.count;
+    }
+}
+
 static void to_workers(void *context, RankRange ranks, const Pb__ToWorker *sent)
 {
     Simulation *simulation = context;
     arena_reset(&simulation->outbound);
     const Pb__ToWorker *message = message_copy(&simulation->outbound, &sent->base);
-    if (message->step)
+    if (message->step) {
+        adopt_peer_requests(simulation, ranks.first / ranks.count, message->step);
         record_step(simulation, ranks.first / ranks.count, message->step);
+    }
     for (Rank *rank = simulation->ranks + ranks.first; rank < simulation->ranks + ranks.first + ranks.count; rank++) {
         for (size_t i = 0; i < message->n_prepares; i++)
             answer(simulation, rank, fake_worker_prepare(rank->worker, message->prepares[i]));
@@ -282,7 +306,7 @@ static void deliver_from_rank(Simulation *simulation, int32_t number, Wire *wire
     }
 }
 
-static void take_turn(Simulation *simulation)
+void simulation_wake(Simulation *simulation)
 {
     Error error;
     for (int32_t i = 0; i < simulation->setup.rank_count; i++) {
@@ -310,7 +334,7 @@ static void run_until(Simulation *simulation, int64_t end_ns)
     for (int64_t due_ns; (due_ns = next_due_ns(simulation)) < end_ns;) {
         int64_t lateness_ns = random_between(&simulation->random, 0, simulation->setup.delay_ns_max);
         simulation->seen.now_ns = MAX(simulation->seen.now_ns, due_ns + lateness_ns);
-        take_turn(simulation);
+        simulation_wake(simulation);
     }
 }
 
@@ -492,4 +516,14 @@ void simulation_destroy(Simulation *simulation)
 const Observations *simulation_observations(const Simulation *simulation)
 {
     return &simulation->seen;
+}
+
+Scheduler *simulation_scheduler(const Simulation *simulation)
+{
+    return simulation->scheduler;
+}
+
+FakeWorker *simulation_worker(const Simulation *simulation, int32_t rank)
+{
+    return simulation->ranks[rank].worker;
 }

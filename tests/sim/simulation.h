@@ -3,6 +3,7 @@
 #pragma once
 
 #include "scheduler_proc/scheduler.h"
+#include "tests/sim/fake_worker.h"
 #include "tests/sim/job.h"
 
 enum {
@@ -67,3 +68,8 @@ void simulation_order(Simulation *simulation, Pb__Upkeep *order);
 /* Loses the scheduler, the ranks and every message on its way, and submits the open jobs to new ones. */
 void simulation_restart(Simulation *simulation);
 void simulation_run_for(Simulation *simulation, int64_t duration_ns);
+
+/* For those who join several servers (split.h). Waking lets the scheduler act on what they have done to it. */
+Scheduler *simulation_scheduler(const Simulation *simulation);
+FakeWorker *simulation_worker(const Simulation *simulation, int32_t rank);
+void simulation_wake(Simulation *simulation);

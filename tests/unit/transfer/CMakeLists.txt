@@ -1,0 +1,1 @@
+sluice_tests(USES sluice_transfer)
