@@ -6,6 +6,7 @@
 #include "kernels/cuda/guess.cuh"
 #include "kernels/cuda/low_rank.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/cuda/quantized/quantized.cuh"
 
 struct WorkspaceNeeds {
     size_t attention_bytes;
@@ -39,9 +40,6 @@ static bool admit_norm(const Tensor *residual, Error *error)
 
 static bool admit(Executor &executor, const BackendConfig &config, const Op &op, WorkspaceNeeds &needs, Error *error)
 {
-    if ((op.kind == OP_LINEAR && op.linear.weight->format.code) ||
-        (op.kind == OP_EXPERTS && (op.experts.gate_up->format.code || op.experts.down->format.code)))
-        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend does not take quantized weights.");
     switch (op.kind) {
     case OP_PLAN_ATTENTION:
         return admit_attention(executor, config, op.plan_attention, needs, error);
@@ -64,8 +62,6 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
         raise_to(needs.scratch_bytes, linear_scratch_bytes(executor.context, op.linear));
         return linear_supports(executor.context, op.linear, error);
     case OP_EXPERTS:
-        if (op.experts.gate_up_bias)
-            return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend has no experts with biases.");
         raise_to(needs.scratch_bytes, experts_scratch_bytes(op.experts));
         return (executor.experts || (executor.experts = experts_create(executor.context, error))) &&
                experts_supports(op.experts, error);
@@ -125,7 +121,7 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
     case OP_ROPE_ANGLES:
         return run_rope_angles(context, op.rope_angles, step, error);
     case OP_EMBED:
-        return run_embed(context, op.embed, step, error);
+        return (op.embed.table->format.code ? run_coded_embed : run_embed)(context, op.embed, step, error);
     case OP_ADD_NORM:
         linear_note_finished_norm(executor.linear, op.add_norm.update.out);
         return run_add_norm(context, op.add_norm, rows, error);

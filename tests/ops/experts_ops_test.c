@@ -1,5 +1,6 @@
 /* OP_EXPERTS. The logits are given, and a row whose choice is near a tie is drawn again, so no rounding can change the
  * routing. Rows do not depend on each other, so one reference serves every row count and every kind of tile. */
+#include "tests/ops/coded_weight.h"
 #include "tests/ops/experts_reference.h"
 #include "tests/ops/reference.h"
 #include "tests/ops/rig.h"
@@ -48,6 +49,10 @@ static const Case cases[] = {
     {"the most terms", DTYPE_F32, BY_TWO(512, 30, 32, 9), 8, 8, 0, 512, 2, BIAS | NORMED_OUT, 33},
     {"every expert", DTYPE_F32, SOFTMAX(3, 3, false), 136, 72, 0, 3, 0, ADDEND | QUICK, 129},
     {"a long step", DTYPE_BF16, SOFTMAX(4, 1, false), 16, 16, 0, 4, 1, NORMED_OUT, 2100},
+    {"FP8", DTYPE_BF16, SOFTMAX(4, 2, true), 136, 40, 0, 4, 1, FP8_BY_128 | NORMED_OUT | TIED, 129},
+    {"int8, a part", DTYPE_F16, SOFTMAX(8, 2, true), 64, 32, 4, 4, 0, INT8_BY_ROW | PARTIAL, 33},
+    {"int4", DTYPE_BF16, SOFTMAX(4, 2, true), 192, 104, 0, 4, 0, INT4_BY_96 | REORDERED | QUICK, 33},
+    {"MXFP4", DTYPE_BF16, SOFTMAX(4, 2, true), 96, 64, 0, 4, 0, MXFP4 | NORMED_OUT, 33},
     {"wide", DTYPE_BF16, SOFTMAX(16, 2, true), 2048, 256, 0, 16, 1, NORMED_OUT | GPU_ONLY, 257},
     {"many items", DTYPE_BF16, SOFTMAX(128, 4, true), 520, 136, 0, 128, 0, PARTIAL | GPU_ONLY, 600},
 };
@@ -80,8 +85,8 @@ static void declare_layer(Layer *layer)
     layer->in_norm = rig_array(rig, rig->dtype, 1, hidden);
     layer->logits = rig_array(rig, DTYPE_F32, rows, ROUND_UP(c->routing.experts, 8));
     layer->bias = c->features & BIAS ? rig_array(rig, DTYPE_F32, 1, c->routing.experts) : NULL;
-    layer->gate_up = rig_array(rig, rig->dtype, places * 2 * c->width, hidden);
-    layer->down = rig_array(rig, rig->dtype, places * hidden, c->width);
+    layer->gate_up = rig_weight(rig, c->features, places, 2 * c->width, hidden);
+    layer->down = rig_weight(rig, c->features, places, hidden, c->width);
     layer->addend = c->features & ADDEND ? rig_array(rig, rig->activation_dtype, rows, hidden) : NULL;
     layer->out = rig_array(rig, c->features & PARTIAL ? rig->activation_dtype : DTYPE_F32, rows, hidden);
     layer->out_norm = c->features & NORMED_OUT ? rig_array(rig, rig->dtype, 1, hidden) : NULL;
@@ -166,8 +171,8 @@ static Layer open_layer(const Device *device, const Case *c, BackendConfig confi
     array_fill(rig, layer.in_norm, 1, 0.25f);
     array_fill(rig, layer.out_norm, 1, 0.25f);
     array_fill(rig, layer.bias, -0.5f, 0.1f);
-    array_fill(rig, layer.gate_up, 0, 1 / sqrtf(c->hidden_width));
-    array_fill(rig, layer.down, 0, 1 / sqrtf(c->width));
+    weight_fill(rig, layer.gate_up, 1 / sqrtf(c->hidden_width));
+    weight_fill(rig, layer.down, 1 / sqrtf(c->width));
     array_fill(rig, layer.addend, 0, 1);
     array_randomize(rig, layer.out, 0, c->features & PARTIAL ? 0 : 1);
     array_randomize(rig, layer.in, 0, 1);

@@ -2,6 +2,7 @@
  * the device gave it, so no error is carried from one to the next. */
 #include <string.h>
 
+#include "tests/ops/coded_weight.h"
 #include "tests/ops/reference.h"
 #include "tests/ops/rig.h"
 
@@ -42,6 +43,16 @@ static const Case cases[] = {
     {DTYPE_F32, 576, 200, LINEAR_STORE, NORMED_IN | STARTS | BIAS, 257},
     {DTYPE_F32, 72, 264, LINEAR_SWIGLU, NORMED_IN | BIAS | QUICK, 600},
     {DTYPE_F32, 2056, 72, LINEAR_RESIDUAL, NORMED_OUT | BIAS, 129},
+    {DTYPE_BF16, 2304, 136, LINEAR_RESIDUAL, INT8_BY_ROW | NORMED_OUT | BIAS | QUICK, 129},
+    {DTYPE_F16, 72, 104, LINEAR_STORE, INT8_BY_ROW | F32_OUT, 200},
+    {DTYPE_BF16, 576, 200, LINEAR_SWIGLU, FP8_BY_128 | NORMED_IN | BIAS | QUICK, 129},
+    {DTYPE_F16, 2056, 64, LINEAR_RESIDUAL, FP8_BY_128 | NORMED_OUT, 129},
+    {DTYPE_BF16, 2336, 72, LINEAR_STORE, INT4_BY_96 | NORMED_IN | QUICK, 129},
+    {DTYPE_F16, 200, 72, LINEAR_SWIGLU, INT4_BY_96 | REORDERED | QUICK, 600},
+    {DTYPE_BF16, 384, 128, LINEAR_RESIDUAL, INT4_BY_96 | REORDERED | NORMED_OUT, 129},
+    {DTYPE_BF16, 288, 56, LINEAR_STORE, MXFP4 | BIAS | QUICK, 129},
+    {DTYPE_BF16, 4096, 4096, LINEAR_RESIDUAL, FP8_BY_128 | NORMED_OUT | GPU_ONLY, 257},
+    {DTYPE_BF16, 4096, 14336, LINEAR_SWIGLU, INT4_BY_96 | NORMED_IN | GPU_ONLY, 257},
     {DTYPE_BF16, 1024, 3072, LINEAR_SWIGLU, NORMED_IN | GPU_ONLY, 600},
     {DTYPE_BF16, 3072, 1024, LINEAR_RESIDUAL, NORMED_OUT | GPU_ONLY, 600},
     {DTYPE_BF16, 4096, 6144, LINEAR_STORE, NORMED_IN | GPU_ONLY, 257},
@@ -76,7 +87,7 @@ static Linear declare_linear(Rig *rig, Normed in, int32_t outputs, LinearEpilogu
 {
     int32_t weight_rows = epilogue == LINEAR_SWIGLU ? 2 * outputs : outputs;
     bool is_f32 = epilogue == LINEAR_RESIDUAL || features & F32_OUT;
-    Linear linear = {.weight = rig_array(rig, rig->dtype, weight_rows, in.values->columns)};
+    Linear linear = {.weight = rig_weight(rig, features, 1, weight_rows, in.values->columns)};
     linear.bias = features & BIAS ? rig_array(rig, rig->dtype, 1, weight_rows) : NULL;
     linear.out = rig_array(rig, is_f32 ? DTYPE_F32 : rig->activation_dtype, in.values->rows, outputs);
     linear.op = (LinearOp){in, tensor_of(linear.weight), tensor_of(linear.bias), .epilogue = epilogue};
@@ -104,7 +115,7 @@ static void declare_chain(Chain *chain, const Case *c)
         update->norm_weight = tensor_of(chain->out_norm);
         Normed normed = rig_normed(rig, c->most_rows, c->outputs);
         update->out = normed;
-        chain->consumer = declare_linear(rig, normed, CONSUMER_OUTPUTS, LINEAR_STORE, 0);
+        chain->consumer = declare_linear(rig, normed, CONSUMER_OUTPUTS, LINEAR_STORE, c->features & ~(BIAS | F32_OUT));
     }
     chain->ops[chain->op_count++] = (Op){OP_LINEAR, "subject", .linear = chain->subject.op};
     if (chain->out_norm)
@@ -138,9 +149,9 @@ static Chain open_chain(const Device *device, const Case *c, BackendConfig confi
         randomize_rows(rig, chain.subject.out);
     array_fill(rig, chain.in_norm, 1, 0.25f);
     array_fill(rig, chain.out_norm, 1, 0.25f);
-    array_fill(rig, chain.subject.weight, 0, 1 / sqrtf(c->inputs));
+    weight_fill(rig, chain.subject.weight, 1 / sqrtf(c->inputs));
     array_fill(rig, chain.subject.bias, 0, 1);
-    array_fill(rig, chain.consumer.weight, 0, 1 / sqrtf(c->outputs));
+    weight_fill(rig, chain.consumer.weight, 1 / sqrtf(c->outputs));
     return chain;
 }
 
@@ -304,6 +315,10 @@ static void test_deterministic_rows_keep_their_bits(void **state)
         {DTYPE_BF16, 576, 256, LINEAR_SWIGLU, NORMED_IN, 600},
         {DTYPE_F16, 1024, 200, LINEAR_STORE, F32_OUT, 257},
         {DTYPE_BF16, 136, 1000, LINEAR_STORE, BIAS, 600},
+        {DTYPE_BF16, 2304, 64, LINEAR_RESIDUAL, INT4_BY_96 | NORMED_OUT, 129},
+        {DTYPE_BF16, 2304, 40, LINEAR_STORE, INT8_BY_ROW, 33},
+        {DTYPE_F16, 576, 40, LINEAR_SWIGLU, FP8_BY_128, 33},
+        {DTYPE_BF16, 576, 40, LINEAR_STORE, MXFP4, 33},
     };
     const Device *device = *state;
     int failures = 0;

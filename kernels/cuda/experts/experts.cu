@@ -1,6 +1,7 @@
 #include "kernels/cuda/experts/experts.cuh"
 
 #include "kernels/cuda/experts/plan.cuh"
+#include "kernels/cuda/quantized/quantized.cuh"
 
 constexpr int TILE_SLOTS_MIN = 8;
 
@@ -30,6 +31,11 @@ bool experts_can_be_tuned(const Context &context, DType dtype)
     return runs_hopper_code(context) && dtype != DTYPE_F32;
 }
 
+static bool needs_coded_kernel(const ExpertsOp &op)
+{
+    return op.gate_up->format.code || op.down->format.code || op.gate_up_bias;
+}
+
 bool experts_supports(const ExpertsOp &op, Error *error)
 {
     const int width = op.in.values->columns;
@@ -38,7 +44,7 @@ bool experts_supports(const ExpertsOp &op, Error *error)
                          "The CUDA backend needs experts whose widths are multiples of 8, with a hidden size up to %d, "
                          "not %d x %d.",
                          COMBINE_WIDTH_MAX, width, op.down->columns);
-    return true;
+    return !needs_coded_kernel(op) || coded_supports(*op.down, error);
 }
 
 struct ExpertScratch {
@@ -66,8 +72,8 @@ static ExpertScratch lay_out(const ExpertsOp &op, int rows, int tile_slots, Coun
     plan.terms = static_cast<Term *>(reserve(size_t(rows) * plan.row_terms * sizeof(Term)));
     plan.slots = static_cast<Slot *>(reserve(slots * sizeof(Slot)));
     plan.tiles = static_cast<SlotTile *>(reserve(plan.tiles_max * sizeof(SlotTile)));
-    scratch.inner = reserve(slots * tensor_row_bytes(op.down));
-    scratch.products = reserve(slots * tensor_row_bytes(op.gate_up));
+    scratch.inner = reserve(slots * op.down->columns * dtype_bytes(op.down->dtype));
+    scratch.products = reserve(slots * op.gate_up->columns * dtype_bytes(op.gate_up->dtype));
     return scratch;
 }
 
@@ -78,6 +84,8 @@ size_t experts_scratch_bytes(const ExpertsOp &op)
 
 static ExpertTiles choose_tiles(const Context &context, const ExpertsOp &op, int rows)
 {
+    if (needs_coded_kernel(op))
+        return {CODED_TILE_TOKENS, 0, 0};
     if (!experts_can_be_tuned(context, op.down->dtype))
         return PLAIN_EXPERT_TILES;
     return op.tuning && op.tuning->count > 0
@@ -94,6 +102,8 @@ bool run_experts(const Experts *experts, Linear *linear, const Context &context,
     const ExpertScratch scratch = lay_out(op, rows, tiles.tokens, experts->counters, memory);
     const int hidden = op.gate_up->columns, inner = op.down->columns;
     auto multiply = [&](const Grouped &product) {
+        if (needs_coded_kernel(op))
+            return run_coded_grouped(context, op, product, error);
         return tiles.gate_up_stages > 0 ? run_grouped_hopper(context, op.down->dtype, product, tiles, error)
                                         : run_grouped_ampere(context, op.down->dtype, product, error);
     };

@@ -4,14 +4,18 @@
 
 #include "kernels/cuda/linear/library.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/cuda/quantized/quantized.cuh"
 
 constexpr int TILE_OUTPUTS_MIN = 64;
+constexpr int CODED_ROWS_MAX = 128;
 
 enum class Kernel {
     STREAM,
     TILE,
     WIDE,
     LIBRARY,
+    CODED,
+    WIDENED,
 };
 
 struct Linear {
@@ -34,15 +38,38 @@ bool linear_supports(const Context &context, const LinearOp &op, Error *error)
         return error_set(error, ERROR_UNSUPPORTED,
                          "The CUDA backend needs widths that are multiples of 8, not %d x %d.",
                          op.weight->rows * 8 / multiple, op.weight->columns);
+    if (op.weight->format.code)
+        return coded_supports(*op.weight, error);
     return !context.deterministic || has_fused_kernels(context, op) ||
            error_set(error, ERROR_UNSUPPORTED,
                      "--enable-deterministic-inference on a GPU needs Hopper and a 16-bit --dtype, because cuBLASLt's "
                      "sums depend on the batch.");
 }
 
-size_t linear_scratch_bytes(const Context &context, const LinearOp &op)
+static size_t library_scratch_bytes(const Context &context, const LinearOp &op)
 {
     return op.epilogue == LINEAR_SWIGLU && !has_fused_kernels(context, op) ? 2 * tensor_bytes(op.out) : 0;
+}
+
+/* Not the output layer, which is too large to hold twice. */
+static bool may_widen(const Context &context, const LinearOp &op)
+{
+    return op.weight->format.code && !context.deterministic &&
+           !(op.epilogue == LINEAR_STORE && op.out->dtype == DTYPE_F32);
+}
+
+static Tensor widened_weight(const Context &context, const LinearOp &op, void *scratch)
+{
+    const uintptr_t address = uintptr_t(scratch) + ROUND_UP(library_scratch_bytes(context, op), TENSOR_ALIGNMENT);
+    return {reinterpret_cast<void *>(address), op.weight->dtype, op.weight->rows, op.weight->columns, {}};
+}
+
+size_t linear_scratch_bytes(const Context &context, const LinearOp &op)
+{
+    if (!may_widen(context, op))
+        return library_scratch_bytes(context, op);
+    const Tensor widened = widened_weight(context, op, nullptr);
+    return uintptr_t(widened.data) + tensor_bytes(&widened);
 }
 
 Linear *linear_create(void *workspace, void *scratch, Error *error)
@@ -70,6 +97,8 @@ int linear_norm_parts(Linear *linear, const Normed &normed)
 
 static Kernel choose_kernel(const Context &context, const LinearOp &op, int rows)
 {
+    if (op.weight->format.code)
+        return rows > CODED_ROWS_MAX && may_widen(context, op) ? Kernel::WIDENED : Kernel::CODED;
     if (!has_fused_kernels(context, op))
         return Kernel::LIBRARY;
     if (rows <= STREAM_ROWS_MAX && !context.deterministic)
@@ -86,8 +115,9 @@ static Kernel choose_kernel(const Context &context, const LinearOp &op, int rows
 /* Values that have not been divided yet can pass the range of float16, so only bfloat16 leaves a norm unfinished. */
 static bool can_fuse_norm(const Context &context, const LinearOp &op, Kernel kernel)
 {
-    return (kernel == Kernel::STREAM || kernel == Kernel::TILE) && !context.deterministic &&
-           op.weight->dtype == DTYPE_BF16 && op.update.out.squares && op.weight->rows <= NORM_PARTS * TILE_OUTPUTS_MIN;
+    const int tile_outputs = kernel == Kernel::CODED ? CODED_TILE_ROWS : TILE_OUTPUTS_MIN;
+    return (kernel == Kernel::STREAM || kernel == Kernel::TILE || kernel == Kernel::CODED) && !context.deterministic &&
+           op.weight->dtype == DTYPE_BF16 && op.update.out.squares && op.weight->rows <= NORM_PARTS * tile_outputs;
 }
 
 static Product describe(Linear &linear, const LinearOp &op, int rows)
@@ -126,9 +156,21 @@ static bool run_with_separate_norm(Linear *linear, const Context &context, const
     return run_norm(context, op.update, rows, error);
 }
 
+static bool run_widened(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
+{
+    const Tensor weight = widened_weight(context, op, linear->scratch);
+    LinearOp plain = op;
+    plain.weight = &weight;
+    Context in_turn = context;
+    in_turn.starts_early = false;
+    return run_widen(context, *op.weight, weight.data, error) && run_linear(linear, in_turn, plain, rows, error);
+}
+
 bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
 {
     const Kernel kernel = choose_kernel(context, op, rows);
+    if (kernel == Kernel::WIDENED)
+        return run_widened(linear, context, op, rows, error);
     if (op.epilogue == LINEAR_RESIDUAL && op.update.norm_weight && !can_fuse_norm(context, op, kernel))
         return run_with_separate_norm(linear, context, op, rows, error);
 
@@ -142,9 +184,10 @@ bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int 
                    ? run_wide_product(context, op.weight->dtype, product, error)
                    : run_library_product(linear->library, context, op.weight->dtype, product, linear->scratch, error);
     }
-    int parts;
+    int parts = DIVIDE_UP(product.outputs, CODED_TILE_ROWS);
     auto run_fused = kernel == Kernel::STREAM ? run_stream_product : run_tile_product;
-    if (!run_fused(context, op.weight->dtype, product, &parts, error))
+    if (!(kernel == Kernel::CODED ? run_coded_product(context, *op.weight, product, error)
+                                  : run_fused(context, op.weight->dtype, product, &parts, error)))
         return false;
     if (product.norm_weight)
         linear->norm_parts[product.out_squares] = parts;

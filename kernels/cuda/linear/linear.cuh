@@ -5,7 +5,9 @@
  *   more              wide.cu      bound by arithmetic; or cuBLASLt (library.cu), where that is as fast
  *
  * Ours need Hopper; other cards, and float32, use cuBLASLt throughout. The first two leave an RMS norm's division to
- * the next product. Deterministic mode keeps to tile.cu and wide.cu, which then add in the same order. */
+ * the next product. Deterministic mode keeps to tile.cu and wide.cu, which then add in the same order.
+ *
+ * A quantized weight goes to quantized/product.cu, or for many rows is widened into the scratch and takes the above. */
 #pragma once
 
 #include "kernels/cuda/context.cuh"
