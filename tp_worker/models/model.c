@@ -55,7 +55,7 @@ void model_release(Model *model)
 
 bool model_tune_experts(Model *model, const DeviceInfo *device, bool is_announced, Error *error)
 {
-    if (!model->expert_tuning || !device->tunes_experts)
+    if (!model->expert_tuning || !device->tunes_experts || model->manifest.quantization.format.code)
         return true;
     ExpertShape shape = model->expert_shape;
     shape.device = device->name;
