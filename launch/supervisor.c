@@ -52,6 +52,7 @@ static bool is_heeded(int signal)
 void supervisor_exit_on_signals(void)
 {
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* a write beyond `ulimit -f` then fails as one to a full disk does */
     signal(SIGCHLD, SIG_DFL); /* if it were inherited as ignored, children would leave no status */
     for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
         if (is_heeded(stop_signals[i]))

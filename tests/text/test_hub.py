@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support.programs import LIBEXEC
+from support.programs import LIBEXEC, SLUICE
 from text.mock_hub import MODEL, MockHub, checksum
 
 pytestmark = pytest.mark.sanitized
@@ -141,6 +141,14 @@ def test_the_token_goes_to_the_hub_alone(hub, user):
     (user.cache.parent / "token").write_text("hf_secret\n")
     assert contents_of(user.resolve()) == NEEDED
     assert hub.storage_tokens == [None]
+
+
+def test_a_download_without_room_is_named_and_resumed(hub, user):
+    command = ["prlimit", "--fsize=100000", SLUICE, "serve", "--model", MODEL, "--port", "0"]
+    run = subprocess.run(command, env=user.environment, cwd=user.home, capture_output=True, text=True, check=False)
+    assert run.returncode == 1 and f"{BLOB}.incomplete: File too large." in run.stderr
+    assert contents_of(user.resolve()) == NEEDED
+    assert weight_offsets(hub) == [0, 100_000]
 
 
 def test_a_dropped_connection_resumes(hub, user):

@@ -66,10 +66,24 @@ static bool append_listed(const Json *document, const char *name, TextBuffer *so
     return json_kind(found) == JSON_STRING;
 }
 
+/* Blank lines that an editor left at the end would become part of every prompt. A model's own template keeps them,
+ * since it was trained with whatever Transformers renders. */
+static bool read_users_template(const char *path, TextBuffer *source, Error *error)
+{
+    if (!file_read_text(path, source, error))
+        return false;
+    Text text = text_buffer_view(source);
+    for (size_t at = text.length; at > 0 && memchr(" \t\r\n", text.bytes[at - 1], 4); at--)
+        if (text.bytes[at - 1] == '\r' || text.bytes[at - 1] == '\n')
+            text.length = at - 1;
+    text_buffer_truncate(source, text.length);
+    return true;
+}
+
 bool template_file_read(const char *path, const char *name, TextBuffer *source, Error *error)
 {
     if (!text_ends_with(text_of(path), TEXT(".json")))
-        return file_read_text(path, source, error);
+        return read_users_template(path, source, error);
     Json *document;
     bool ok = json_parse_file(path, &document, error) &&
               (append_listed(document, name, source) ||
