@@ -63,17 +63,15 @@ static int32_t count_matches(const char *pattern, struct dirent *const *names, i
     return matches;
 }
 
-/* A trainer's other files, such as its optimizer's, count only where none has the usual name. */
-static bool add_weight_files(const char *folder, struct dirent *const *names, int count, uint64_t *fingerprint,
-                             Error *error)
+/* A trainer's other files, such as its optimizer's, count only where none has the usual name. A file that cannot be
+ * read may be one that nobody needs, so it is left for the checkpoint's reader to complain of. */
+static void add_weight_files(const char *folder, struct dirent *const *names, int count, uint64_t *fingerprint)
 {
     const char *pattern = count_matches("model*.safetensors", names, count) ? "model*.safetensors" : "*.safetensors";
     int32_t sample_count = MAX(CHECKPOINT_SAMPLES / MAX(count_matches(pattern, names, count), 1), FILE_SAMPLES_MIN);
     for (int i = 0; i < count; i++)
-        if (count_matches(pattern, &names[i], 1) &&
-            !add_file_in(folder, names[i]->d_name, sample_count, fingerprint, error))
-            return false;
-    return true;
+        if (count_matches(pattern, &names[i], 1))
+            add_file_in(folder, names[i]->d_name, sample_count, fingerprint, &(Error){0});
 }
 
 bool fingerprint_checkpoint(const char *path, uint64_t *fingerprint, Error *error)
@@ -85,11 +83,11 @@ bool fingerprint_checkpoint(const char *path, uint64_t *fingerprint, Error *erro
         return add_file(path, CHECKPOINT_SAMPLES, fingerprint, error);
     if (count < 0)
         return error_set(error, ERROR_BAD_REQUEST, "Cannot open the folder %s: %s.", path, strerror(errno));
-    bool ok = add_weight_files(path, names, count, fingerprint, error);
+    add_weight_files(path, names, count, fingerprint);
     for (int i = 0; i < count; i++)
         free(names[i]);
     free(names);
-    return ok;
+    return true;
 }
 
 static bool has_file(const char *folder, const char *name)

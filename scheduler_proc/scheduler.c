@@ -289,16 +289,21 @@ static void report_to_front(Scheduler *scheduler)
     outbox_clear(&scheduler->outbox);
 }
 
-int64_t scheduler_deadline_ns(const Scheduler *scheduler)
+static int64_t step_deadline_ns(const Scheduler *scheduler)
 {
     if (!steps_in_flight(scheduler))
         return NO_DEADLINE;
     return deadline_after(scheduler->busy_since_ns, scheduler->options->watchdog_timeout);
 }
 
+int64_t scheduler_deadline_ns(const Scheduler *scheduler)
+{
+    return MIN(step_deadline_ns(scheduler), upkeep_deadline_ns(scheduler));
+}
+
 static bool check_watchdog(Scheduler *scheduler, Error *error)
 {
-    if (scheduler->now_ns < scheduler_deadline_ns(scheduler))
+    if (scheduler->now_ns < step_deadline_ns(scheduler))
         return true;
     uint64_t number = scheduler->retired_steps;
     RankNames stalled = rank_set_name_missing(state_reported(scheduler, number), scheduler->rank_count);
@@ -316,5 +321,5 @@ bool scheduler_advance(Scheduler *scheduler, int64_t now_ns, Error *error)
     if (controls_complete_flushes(scheduler) && may_issue)
         issue_steps(scheduler);
     report_to_front(scheduler);
-    return check_watchdog(scheduler, error);
+    return check_watchdog(scheduler, error) && upkeep_check_deadline(scheduler, error);
 }

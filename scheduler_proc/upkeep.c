@@ -36,7 +36,7 @@ static void end_control(Scheduler *scheduler, const char *refusal)
     free(upkeep->refusal);
     upkeep->refusal = NULL;
     upkeep->answered = (RankSet){0};
-    upkeep->has_begun = false;
+    upkeep->has_begun = upkeep->is_timed = false;
 }
 
 /* No step is in flight for any of what follows. */
@@ -77,6 +77,29 @@ static void release_memory(Scheduler *scheduler, const Pb__Upkeep *order)
     }
 }
 
+static bool reads_files(const Upkeep *upkeep, Pb__Upkeep__Kind kind)
+{
+    return kind == PB__UPKEEP__KIND__STAGE_WEIGHTS || kind == PB__UPKEEP__KIND__REFILL_WEIGHTS ||
+           kind == PB__UPKEEP__KIND__LOAD_ADAPTER ||
+           (kind == PB__UPKEEP__KIND__COMMIT_WEIGHTS && !upkeep->has_staged_weights);
+}
+
+int64_t upkeep_deadline_ns(const Scheduler *scheduler)
+{
+    const Upkeep *upkeep = &scheduler->upkeep;
+    return upkeep->is_timed ? deadline_after(upkeep->begun_ns, scheduler->options->watchdog_timeout) : NO_DEADLINE;
+}
+
+bool upkeep_check_deadline(const Scheduler *scheduler, Error *error)
+{
+    if (scheduler->now_ns < upkeep_deadline_ns(scheduler))
+        return true;
+    RankNames stalled = rank_set_name_missing(&scheduler->upkeep.answered, scheduler->rank_count);
+    return error_set(error, ERROR_UNAVAILABLE,
+                     "A change of weights or memory stalled: %s did not answer within %g s (--watchdog-timeout).",
+                     stalled.text, scheduler->options->watchdog_timeout);
+}
+
 static void begin_order(Scheduler *scheduler, Pb__Upkeep *order)
 {
     switch (order->kind) {
@@ -102,12 +125,15 @@ static void begin_order(Scheduler *scheduler, Pb__Upkeep *order)
         break;
     }
     scheduler->upkeep.has_begun = true;
+    scheduler->upkeep.is_timed = !reads_files(&scheduler->upkeep, order->kind);
+    scheduler->upkeep.begun_ns = scheduler->now_ns;
     upkeep_tell_ranks(scheduler, order);
 }
 
 /* Every rank has agreed. */
 static void complete_order(Scheduler *scheduler, const Pb__Upkeep *order)
 {
+    scheduler->upkeep.has_staged_weights = order->kind == PB__UPKEEP__KIND__STAGE_WEIGHTS;
     if (order->kind == PB__UPKEEP__KIND__LOAD_ADAPTER)
         adapters_add(&scheduler->adapters, order);
     if (order->kind == PB__UPKEEP__KIND__RESUME_MEMORY) {

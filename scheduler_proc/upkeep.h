@@ -13,6 +13,9 @@ typedef struct {
     bool has_begun;
     RankSet answered;
     char *refusal;
+    bool is_timed; /* against the watchdog */
+    int64_t begun_ns;
+    bool has_staged_weights;
 
     bool is_paused;
     bool lacks_weights;
@@ -27,5 +30,9 @@ bool upkeep_take_done(Scheduler *scheduler, int32_t rank, const Pb__UpkeepDone *
 
 /* Goes on with whatever was waiting for the steps in flight. Returns whether more steps may be issued. */
 bool upkeep_advance(Scheduler *scheduler);
+
+/* An order that reads no files has --watchdog-timeout, like a step. NO_DEADLINE for any other. */
+int64_t upkeep_deadline_ns(const Scheduler *scheduler);
+bool upkeep_check_deadline(const Scheduler *scheduler, Error *error);
 
 void upkeep_tell_ranks(const Scheduler *scheduler, Pb__Upkeep *order);

@@ -145,7 +145,7 @@ static void add_change(const Fixture *f, int32_t row, int32_t part, Estimate *su
         }
         for (int32_t i = 0; i < outputs; i++) {
             Estimate *sum = &sums[f->shape->parts[part].first + i];
-            double weight = up[(size_t)rank * LOW_RANK_PADDED(outputs) + i];
+            double weight = up[rank * LOW_RANK_PADDED((size_t)outputs) + i];
             sum->value += narrow * weight;
             sum->error += 0x1p-21 * (magnitude * fabs(weight) + fabs(sum->value));
         }

@@ -70,10 +70,11 @@ def test_a_failed_update_needs_nothing_of_the_old_files(start, weights, fresh, t
 
     bare = write_shards(weights(1), tmp_path / "bare", lambda last: None)
     (bare / "config.json").unlink()
-    assert meta(server)["cached_tokens"] > 0 or server.get("/server_info").json()["page_size"] > 32
+    (bare / "optimizer.safetensors").write_bytes(b"not for the server")
+    prompt = {"input_ids": list(range(3, 203))}
+    assert [meta(server, **prompt)["cached_tokens"] > 0 for _ in range(2)] == [False, True]
     assert update(server, bare).json()["success"]
-    after = meta(server)
-    assert (after["cached_tokens"], scores_of(after)) == (0, fresh(1))
+    assert meta(server, **prompt)["cached_tokens"] == 0 and scores(server) == fresh(1)
 
 
 @pytest.mark.parametrize(("tp", "dp"), [(2, 1), (1, 2)])

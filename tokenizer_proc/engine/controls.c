@@ -59,6 +59,13 @@ static void end_control(Engine *engine, PendingControl *pending, const char *ref
 }
 
 /* `refusal` is NULL if the instance agreed. */
+static bool empties_cache(const Pb__Control *control)
+{
+    const Pb__Upkeep *order = control->upkeep;
+    return control->kind == PB__CONTROL__KIND__FLUSH_CACHE ||
+           (order && (order->kind == PB__UPKEEP__KIND__COMMIT_WEIGHTS || order->kv_cache));
+}
+
 static void take_answer(Engine *engine, PendingControl *pending, int32_t instance, const char *refusal)
 {
     pending->addressees[instance].has_answered = true;
@@ -66,7 +73,7 @@ static void take_answer(Engine *engine, PendingControl *pending, int32_t instanc
         pending->refusal = arena_format(&pending->arena, "%s", refusal);
     if (--pending->missing_answers > 0)
         return;
-    if (pending->control->kind == PB__CONTROL__KIND__FLUSH_CACHE && !pending->refusal)
+    if (empties_cache(pending->control) && !pending->refusal)
         for (int32_t replica = 0; replica < engine->replica_count; replica++)
             router_forget_prefixes(engine->router, replica);
     end_control(engine, pending, pending->refusal);

@@ -191,6 +191,41 @@ static void the_watchdog_names_the_rank_and_the_step(void **state)
     expect_error(f, scheduler_advance(f->scheduler, 9 * NS_PER_SECOND, &f->error), "Step 1 stalled: rank 1 did not");
 }
 
+static void give_order(Fixture *f, Pb__Upkeep__Kind kind)
+{
+    Pb__Upkeep order = PB__UPKEEP__INIT;
+    order.kind = kind;
+    Pb__ToScheduler *message = make_control(&f->arena, PB__CONTROL__KIND__UPKEEP);
+    message->controls[0]->upkeep = &order;
+    assert_true(from_front(f, message));
+}
+
+static bool answer_order(Fixture *f, int32_t rank, char *refusal)
+{
+    Pb__UpkeepDone done = PB__UPKEEP_DONE__INIT;
+    done.refusal = refusal;
+    Pb__FromWorker message = PB__FROM_WORKER__INIT;
+    message.upkeep_done = &done;
+    return from_rank(f, rank, &message);
+}
+
+static void one_rank_can_refuse_to_stage_but_not_stall_a_commit(void **state)
+{
+    Fixture *f = *state;
+    give_order(f, PB__UPKEEP__KIND__STAGE_WEIGHTS);
+    assert_int_equal(scheduler_deadline_ns(f->scheduler), NO_DEADLINE);
+    assert_true(answer_order(f, 1, "A shard is cut short.") && !f->to_front && answer_order(f, 0, NULL));
+    assert_string_equal(f->to_front->control_results[0]->message, "Rank 1: A shard is cut short.");
+    expect_error(f, answer_order(f, 0, NULL), "Rank 0 answered an order that it was not given");
+
+    give_order(f, PB__UPKEEP__KIND__STAGE_WEIGHTS);
+    assert_true(answer_order(f, 0, NULL) && answer_order(f, 1, NULL));
+    give_order(f, PB__UPKEEP__KIND__COMMIT_WEIGHTS);
+    assert_true(answer_order(f, 0, NULL));
+    assert_int_equal(scheduler_deadline_ns(f->scheduler), 5 * NS_PER_SECOND);
+    expect_error(f, scheduler_advance(f->scheduler, 5 * NS_PER_SECOND, &f->error), "rank 1 did not answer");
+}
+
 static void one_ranks_failure_to_profile_is_the_answer(void **state)
 {
     Fixture *f = *state;
@@ -210,7 +245,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(a_bad_request_is_refused_with_its_cause),    TEST(a_malformed_result_is_not_trusted),
         TEST(no_token_is_sent_until_the_ranks_agree),     TEST(the_watchdog_names_the_rank_and_the_step),
-        TEST(one_ranks_failure_to_profile_is_the_answer),
+        TEST(one_ranks_failure_to_profile_is_the_answer), TEST(one_rank_can_refuse_to_stage_but_not_stall_a_commit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
