@@ -34,6 +34,7 @@ static void count_waiting(Shard *shard, const Request *request, int32_t change)
 static void start_waiting(Shard *shard, Request *request)
 {
     request->state = REQUEST_WAITING;
+    request_set_epoch(request, shard->scheduler->weights_epoch);
     enqueue(&shard->waiting, request);
     count_waiting(shard, request, 1);
 }
@@ -60,7 +61,6 @@ void state_accept(Shard *shard, Request *request)
     request->arrival_number = shard->scheduler->arrival_count++;
     request->arrival_ns = shard->scheduler->now_ns;
     shard->unfinished_count++;
-    request_set_epoch(request, shard->scheduler->weights_epoch);
     if (request->adapter)
         request->adapter->request_count++;
     request_table_add(&shard->scheduler->requests, request);

@@ -198,7 +198,7 @@ static void update_weights(Trial *trial)
     simulation_control(simulation, PB__CONTROL__KIND__PAUSE);
     order(simulation, PB__UPKEEP__KIND__COMMIT_WEIGHTS, 0, false);
     simulation_control(simulation, PB__CONTROL__KIND__CONTINUE);
-    await_answers(simulation);
+    simulation_settle(simulation);
 }
 
 static void act(Trial *trial)
