@@ -193,13 +193,17 @@ static void obey(Node *node, int32_t rank, const Pb__ToMover *order)
     }
 }
 
-static void copy_pages(Node *node, int32_t rank, const Pb__Copy *copy, const Node *source)
+/* Once the connection has ended, the source owes this reader nothing. */
+static void copy_pages(Node *node, int32_t rank, const Pb__Copy *copy, const Connection *connection)
 {
+    const Node *source = connection->prefill;
     const Scheduler *theirs = simulation_scheduler(source->simulation);
     FakeWorker *from = simulation_worker(source->simulation, copy->shard * theirs->layout.shard_ranks);
-    for (size_t i = 0; i < copy->n_to_pages; i++)
-        memcpy(fake_worker_page(simulation_worker(node->simulation, rank), copy->to_pages[i]),
-               fake_worker_page(from, copy->from_pages[i]), (size_t)theirs->page_tokens * sizeof(uint64_t));
+    for (size_t i = 0; i < copy->n_to_pages; i++) {
+        uint64_t *page = fake_worker_page(simulation_worker(node->simulation, rank), copy->to_pages[i]);
+        memcpy(page, fake_worker_page(from, copy->from_pages[i]), (size_t)theirs->page_tokens * sizeof *page);
+        page[0] += connection->is_closed;
+    }
     node->split->totals.early_copies += theirs->issued_steps > theirs->retired_steps;
 }
 
@@ -210,9 +214,9 @@ static void run_mover(Node *node, int32_t rank)
         PendingCopy pending = mover->copies.items[i];
         if (pending.due_ms > node->split->now_ms)
             continue;
-        const Node *source = connection_of(node, pending.copy->source)->prefill;
-        if (!is_out_of_reach(source)) {
-            copy_pages(node, rank, pending.copy, source);
+        const Connection *connection = connection_of(node, pending.copy->source);
+        if (!is_out_of_reach(connection->prefill)) {
+            copy_pages(node, rank, pending.copy, connection);
             answer_copy(node, rank, i, true);
         }
     }
