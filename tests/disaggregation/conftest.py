@@ -4,9 +4,9 @@ import pytest
 
 from disaggregation.cluster import Cluster
 from launch.tiny_model import write_tiny_model
-from models.conftest import checkpoint, finest_dtype
+from models.conftest import checkpoint, draft, finest_dtype
 
-__all__ = ["checkpoint", "finest_dtype"]
+__all__ = ["checkpoint", "draft", "finest_dtype"]
 
 
 @pytest.fixture(scope="session")

@@ -77,6 +77,7 @@ def test_bootstrap_fields(cluster, single):
         ("--disaggregation-mode decode --prefill-servers a:1 b", "'b' is not HOST:PORT"),
         ("--disaggregation-mode decode --prefill-servers a:1,b:70000", "'b:70000' is not HOST:PORT"),
         ("--disaggregation-mode prefill --dp 2 --disaggregation-bootstrap-port 65535", "leaves no room"),
+        ("--disaggregation-mode decode --enable-memory-saver", "--enable-memory-saver cannot be used"),
     ],
 )
 def test_wrong_flags(tiny_model, flags, complaint):
