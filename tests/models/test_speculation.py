@@ -99,7 +99,7 @@ def test_parity(serve, draft, finest_dtype, kind, shape):
 
 @pytest.fixture(scope="module")
 def twins(serve_for_module, checkpoint):
-    """A plain server, and one whose draft is the model itself. Its guesses are all right, unless logits are adjusted."""
+    """A plain server, and one that is its own draft: always right, unless logits are adjusted."""
     folder, hidden = checkpoint("qwen3"), "--enable-return-hidden-states"
     itself = ("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", folder)
     speculating = serve_for_module(
