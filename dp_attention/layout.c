@@ -1,8 +1,10 @@
 #include "dp_attention/layout.h"
 
 #include "common/arithmetic.h"
+#include "common/speculation.h"
 
 enum {
+    GUESS_GRAPH_ROWS_MIN = 4,
     MIXED_ROWS_STRIDE = 64,
     MIXED_ROWS_MAX = 512, /* over all shards, since one prompt pads them all */
 };
@@ -16,6 +18,7 @@ Layout layout_make(const Options *options, int32_t rank_count, int32_t graph_row
         .split_rows = options->enable_two_batch_overlap ? options->two_batch_min_tokens : 0,
         .decode_rows = graph_rows,
         .mixed_rows = graph_rows ? MIN(MAX(MIXED_ROWS_MAX / shard_count, MIXED_ROWS_STRIDE), step_rows) : 0,
+        .has_guesses = speculation_of(options).kind != SPECULATION_NONE,
     };
 }
 
@@ -38,7 +41,11 @@ int32_t layout_graph_rows(const Layout *layout, StepKind kind, int32_t rows)
         most = layout_half_rows(most, 0);
     if (rows > most)
         return 0;
-    return MIN(kind.has_long ? ROUND_UP(rows, MIXED_ROWS_STRIDE) : round_up_decode_rows(rows), most);
+    if (!kind.has_long)
+        return MIN(round_up_decode_rows(rows), most);
+    bool is_fine = layout->has_guesses && rows < MIXED_ROWS_STRIDE;
+    return MIN(is_fine ? round_up_decode_rows(MAX(rows, GUESS_GRAPH_ROWS_MIN)) : ROUND_UP(rows, MIXED_ROWS_STRIDE),
+               most);
 }
 
 StepSize layout_size_step(const Layout *layout, const int32_t *shard_rows, bool has_long, int32_t *sizes)

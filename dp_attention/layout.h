@@ -12,6 +12,7 @@ typedef struct {
     int32_t split_rows;  /* a step is split in two when some shard has this many; 0 for never */
     int32_t decode_rows; /* of a shard, in the largest graph with one row for each sequence; 0 without graphs */
     int32_t mixed_rows;  /* and in the largest with prompts too */
+    bool has_guesses;    /* steps with long sequences are then often small, and have finer sizes */
 } Layout;
 
 /* What sets the graphs of one size apart. */

@@ -337,6 +337,7 @@ typedef struct {
         CopyRowsOp copy_rows;
     };
     bool spans_shards; /* it works on the rows of all shards, and so knows nothing of the Batch */
+    bool is_draft;     /* it is a draft model's, whose attention need not be like the target's */
 
     /* In a step that is split in two. Ops of one half run in order, and so do the ops that are not aside. */
     uint8_t half;

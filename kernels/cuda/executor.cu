@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/attention/tree.cuh"
 #include "kernels/cuda/encoder/encoder.cuh"
 #include "kernels/cuda/guess.cuh"
 #include "kernels/cuda/low_rank.cuh"
@@ -10,6 +11,8 @@
 
 struct WorkspaceNeeds {
     size_t attention_bytes;
+    size_t draft_attention_bytes;
+    size_t tree_bytes;
     size_t sample_bytes;
     size_t scratch_bytes;
 };
@@ -19,15 +22,19 @@ static void raise_to(size_t &need, size_t bytes)
     need = std::max(need, ROUND_UP(bytes, TENSOR_ALIGNMENT));
 }
 
-static bool admit_attention(Executor &executor, const BackendConfig &config, const AttentionSpec &spec,
+static bool admit_attention(Executor &executor, const BackendConfig &config, const Op &op, const AttentionSpec &spec,
                             WorkspaceNeeds &needs, Error *error)
 {
     if (dtype_is_fp8(spec.kv_dtype))
         return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend has no 8-bit KV cache.");
-    if (!attention_admit(executor.attention, executor.context, config, spec, error))
+    Attention &attention = op.is_draft ? executor.draft_attention : executor.attention;
+    if (!attention_admit(attention, executor.context, config, spec, error))
         return false;
-    raise_to(needs.attention_bytes, attention_workspace_bytes(executor.attention));
-    return true;
+    raise_to(op.is_draft ? needs.draft_attention_bytes : needs.attention_bytes, attention_workspace_bytes(attention));
+    if (!executor.has_trees || op.kind == OP_PLAN_ATTENTION)
+        return true;
+    raise_to(needs.tree_bytes, tree_attention_workspace_bytes(op));
+    return tree_attention_supports(executor.context, op, error);
 }
 
 static bool admit_norm(const Tensor *residual, Error *error)
@@ -42,18 +49,18 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
 {
     switch (op.kind) {
     case OP_PLAN_ATTENTION:
-        return admit_attention(executor, config, op.plan_attention, needs, error);
+        return admit_attention(executor, config, op, op.plan_attention, needs, error);
     case OP_ATTENTION:
         if (!attention_is_plain(&op.attention))
             return error_set(error, ERROR_UNSUPPORTED,
                              "The CUDA backend has only causal attention with RoPE, and no window, soft cap or sinks.");
-        return admit_attention(executor, config, op.attention.spec, needs, error);
+        return admit_attention(executor, config, op, op.attention.spec, needs, error);
     case OP_POINTWISE:
     case OP_BLOCK_MASK:
     case OP_INDEX_TOKENS:
         return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend cannot run this model's %s.", op.label);
     case OP_LATENT_ATTENTION:
-        return admit_attention(executor, config, op.latent_attention.spec, needs, error);
+        return admit_attention(executor, config, op, op.latent_attention.spec, needs, error);
     case OP_ADD_NORM:
         return admit_norm(op.add_norm.update.residual, error);
     case OP_SELECT_ROWS:
@@ -74,8 +81,8 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
         raise_to(needs.scratch_bytes, tensor_bytes(op.all_gather.out));
         return true;
     case OP_GUESS:
-        return op.guess.table->branches == 1 ||
-               error_set(error, ERROR_UNSUPPORTED, "The CUDA backend needs --speculative-eagle-topk 1.");
+        executor.has_trees = op.guess.table->branches > 1;
+        return true;
     default:
         return true;
     }
@@ -96,7 +103,8 @@ bool executor_prepare(Executor &executor, const BackendConfig &config, OpList fo
         return false;
 
     const size_t attention_bytes = needs.attention_bytes * (config.splits_steps ? 1 + HALF_COUNT : 1);
-    size_t bytes = attention_bytes + needs.sample_bytes + needs.scratch_bytes + LINEAR_WORKSPACE_BYTES;
+    size_t bytes = attention_bytes + needs.sample_bytes + needs.scratch_bytes + needs.draft_attention_bytes +
+                   needs.tree_bytes + LINEAR_WORKSPACE_BYTES;
     if (!cuda_check(cudaMalloc(&executor.workspace, bytes), "allocate the kernels' working memory", error) ||
         !cuda_check(cudaMemsetAsync(executor.workspace, 0, bytes, context.stream), "clear memory", error))
         return false;
@@ -105,8 +113,20 @@ bool executor_prepare(Executor &executor, const BackendConfig &config, OpList fo
     executor.attention_bytes = needs.attention_bytes;
     executor.sample_workspace = executor.workspace + attention_bytes;
     executor.scratch = executor.workspace + attention_bytes + needs.sample_bytes;
+    executor.draft_attention_workspace = static_cast<char *>(executor.scratch) + needs.scratch_bytes;
+    executor.tree_workspace = executor.draft_attention_workspace + needs.draft_attention_bytes;
     executor.linear = linear_create(executor.workspace + bytes - LINEAR_WORKSPACE_BYTES, executor.scratch, error);
     return executor.linear != nullptr;
+}
+
+static bool attend(Executor &executor, const Context &context, const Op &op, const Launch &step, void *workspace,
+                   Error *error)
+{
+    const bool may_branch = executor.has_trees && step.shape.has_long && op.kind != OP_PLAN_ATTENTION;
+    return (!may_branch || save_tree_queries(context, op, step, executor.tree_workspace, error)) &&
+           run_attention(op.is_draft ? executor.draft_attention : executor.attention, context, op, step,
+                         op.is_draft ? executor.draft_attention_workspace : workspace, executor.linear, error) &&
+           (!may_branch || run_tree_attention(context, op, step, executor.tree_workspace, error));
 }
 
 static bool run_op(Executor &executor, const Context &context, const Op &op, const Launch &step,
@@ -136,7 +156,7 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
     case OP_PLAN_ATTENTION:
     case OP_ATTENTION:
     case OP_LATENT_ATTENTION:
-        return run_attention(executor.attention, context, op, step, attention_workspace, executor.linear, error);
+        return attend(executor, context, op, step, attention_workspace, error);
     case OP_SELECT_ROWS:
         return run_select_rows(context, op.select_rows, step, error);
     case OP_SAMPLE:

@@ -12,13 +12,17 @@ struct Executor {
     Linear *linear;
     Experts *experts; /* NULL for a dense model */
     Attention attention;
+    Attention draft_attention;
+    bool has_trees;           /* of guesses */
     Collectives *collectives; /* NULL for a lone rank */
     Overlap overlap;
 
-    char *workspace; /* holds the three parts below */
+    char *workspace; /* holds the parts below */
     size_t workspace_bytes;
     char *attention_workspaces; /* a whole step's, then each half's if steps are split */
     size_t attention_bytes;     /* of one */
+    char *draft_attention_workspace;
+    void *tree_workspace;
     void *sample_workspace;
     void *scratch; /* any op's, for as long as that op runs */
 };

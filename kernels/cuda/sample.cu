@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/instructions.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/guess_path.h"
 
 constexpr int SLICE_THREADS = 256;
 constexpr int SLICE_VALUES = 16; /* for each thread */
@@ -127,12 +128,15 @@ static __device__ void commit(const SampleArguments &a, int index, const LogitRo
     a.batch.slot_token[request.slot] = best ? token_of(best) : 0;
 }
 
+template <bool HAS_TREES>
 static __device__ void penalize(const SampleArguments &a, const Row &row, uint32_t *seen)
 {
     const LogitRow &request = row.request;
     const BatchLimits &limits = a.batch.limits;
     const int32_t *pages = a.batch.page_table + size_t(request.slot) * limits.pages_per_slot;
     auto token_at = [&](int position) {
+        if constexpr (HAS_TREES)
+            position = path_stored_position(a.batch.row_path[request.row], a.batch.row_position[request.row], position);
         return a.batch
             .kv_tokens[pages[position / limits.page_tokens] * limits.page_tokens + position % limits.page_tokens];
     };
@@ -157,6 +161,7 @@ static __device__ void penalize(const SampleArguments &a, const Row &row, uint32
     __syncthreads();
 }
 
+template <bool HAS_TREES>
 static __global__ void __launch_bounds__(ROW_THREADS) adjust_kernel(SampleArguments a)
 {
     extern __shared__ uint32_t seen[];
@@ -166,7 +171,7 @@ static __global__ void __launch_bounds__(ROW_THREADS) adjust_kernel(SampleArgume
     const LogitRow &request = row.request;
 
     if (request.frequency_penalty != 0 || request.presence_penalty != 0 || request.repetition_penalty != 1)
-        penalize(a, row, seen);
+        penalize<HAS_TREES>(a, row, seen);
     for (int i = threadIdx.x; i < request.bias_count; i += ROW_THREADS) {
         TokenValue bias = a.pass.biases[request.first_bias + i];
         atomicAdd(&row.logits[bias.token], bias.value);
@@ -351,7 +356,8 @@ bool run_sample(const Context &context, const SampleOp &op, const Launch &step, 
 
     const Grid by_row = {dim3(pass.row_count), ROW_THREADS};
     const Grid with_seen = {by_row.blocks, by_row.threads, DIVIDE_UP(op.vocabulary_size, 32) * sizeof(uint32_t)};
-    return (!pass.adjusts || launch(context, adjust_kernel, with_seen, error, arguments)) &&
+    const auto adjust = step.batch->row_path ? adjust_kernel<true> : adjust_kernel<false>;
+    return (!pass.adjusts || launch(context, adjust, with_seen, error, arguments)) &&
            launch(context, draw_kernel, {dim3(slice_count, pass.row_count), SLICE_THREADS}, error, arguments) &&
            (!pass.truncates || launch(context, truncate_kernel, by_row, error, arguments)) &&
            (!pass.scores_rows || launch(context, score_kernel, by_row, error, arguments));

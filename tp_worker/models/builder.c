@@ -214,6 +214,7 @@ Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_nam
 
 static void add(Builder *b, Op op)
 {
+    op.is_draft = b->placement.is_draft;
     program_add(b->model->program, op);
 }
 

@@ -47,7 +47,7 @@ static bool copy(Backend *backend, void *to, const void *from, size_t bytes, Err
 
 static Graph keep(OpList ops, const Launch *launch)
 {
-    Graph graph = {ops, *launch};
+    Graph graph = {{arena_copy(&queue.arena, ops.items, ops.count * sizeof *ops.items), ops.count}, *launch};
     if (launch->logits)
         graph.launch.logits = arena_copy(&queue.arena, launch->logits, sizeof *launch->logits);
     if (launch->second_half)
@@ -90,7 +90,7 @@ static bool place_fence(Backend *backend, int32_t fence, Error *error)
 /* The CPU needs no Shape, but a GPU's grids are made from it. */
 static void check_shape_covers_batch(const Launch *launch)
 {
-    BatchCounts counts = launch->batch->input->counts;
+    BatchCounts counts = launch->batch->input ? launch->batch->input->counts : *launch->batch->counts;
     Shape shape = launch->shape;
     CHECK(shape.rows >= counts.rows && shape.rows <= launch->batch->limits.rows);
     CHECK(shape.has_short || counts.short_sequences == 0);
@@ -109,7 +109,7 @@ static FenceStatus poll_fence(Backend *backend, int32_t fence, Error *error)
         queue.pending_fences &= ~(1u << work->fence);
     if (work->kind != WORK_RUN)
         return FENCE_PENDING;
-    if (!work->run.launch.logits)
+    if (!work->run.launch.logits && work->run.ops.items->kind != OP_GUESS)
         check_shape_covers_batch(&work->run.launch);
     if (work->run.launch.second_half)
         check_shape_covers_batch(work->run.launch.second_half);

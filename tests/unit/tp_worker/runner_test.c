@@ -25,7 +25,7 @@ typedef struct {
 
     Arena arena;
     ARRAY(Pb__Admission *) admissions;
-    ARRAY(int32_t) page_writes, slots, token_counts, followers, tokens;
+    ARRAY(int32_t) page_writes, slots, token_counts, followers, tokens, guess_depths;
     uint64_t step_number;
 
     ARRAY(Pb__StepResult *) results;
@@ -50,8 +50,9 @@ static void enlarge_weights(const Manifest *manifest)
             ((float *)weight->tensor->data)[i] *= weight->tensor->rows == 1 ? 50 : 10;
 }
 
-/* With `queue`, the backend behaves as a GPU's. Steps of `split_rows` are split, unless that is 0. */
-static Rig *rig_create(Scratch *scratch, QueueCounts *queue, int32_t split_rows)
+/* With `queue`, the backend behaves as a GPU's. Steps of `split_rows` are split, unless that is 0. With an algorithm,
+ * the draft's configuration is the model's. */
+static Rig *rig_create_with(Scratch *scratch, QueueCounts *queue, int32_t split_rows, const char *algorithm)
 {
     scratch_write_json(scratch, "config.json",
                        "{'model_type': 'llama', 'vocab_size': %d, 'hidden_size': 32, 'intermediate_size': 32, "
@@ -64,11 +65,14 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue, int32_t split_rows)
                              .tp_size = 1,
                              .enable_two_batch_overlap = split_rows > 0,
                              .two_batch_min_tokens = split_rows,
+                             .speculative_algorithm = algorithm,
+                             .speculative_eagle_topk = 2,
                              .page_size = 1,
                              .max_running_requests = SLOTS,
                              .chunked_prefill_size = STEP_ROWS,
                              .enable_return_hidden_states = true};
-    rig->topology = (Topology){.model_folder = scratch->folder, .rank_count = 1, .thread_count = 1};
+    rig->topology = (Topology){
+        .model_folder = scratch->folder, .draft_folder = scratch->folder, .rank_count = 1, .thread_count = 1};
     ModelConfig config;
     Error error;
     assert_succeeds(rank_read_config(&config, &rig->options, scratch->folder, &error), &error);
@@ -81,6 +85,8 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue, int32_t split_rows)
                         rank_complete(rank, 1 + SLOTS * OWN_PAGES, &error),
                     &error);
     enlarge_weights(&rank->model.manifest);
+    if (algorithm)
+        enlarge_weights(&rank->speculator.drafter.draft.model.manifest);
 
     rig->trace = trace_create(0, 0);
     rig->layout = layout_make(&rig->options, 1, queue ? 16 : 0, STEP_ROWS);
@@ -93,11 +99,17 @@ static Rig *rig_create(Scratch *scratch, QueueCounts *queue, int32_t split_rows)
                            OWN_PAGES,
                            .layout = rig->layout,
                            .groups_prefixes = true,
+                           .speculator = &rank->speculator,
                            .report = keep_result,
                            .context = rig};
     rig->runner = runner_create(&runner, &error);
     assert_succeeds(rig->runner, &error);
     return rig;
+}
+
+static Rig *rig_create(Scratch *scratch, QueueCounts *queue, int32_t split_rows)
+{
+    return rig_create_with(scratch, queue, split_rows, NULL);
 }
 
 static void rig_destroy(Rig *rig)
@@ -107,8 +119,8 @@ static void rig_destroy(Rig *rig)
     rank_close(&rig->rank);
     for (size_t i = 0; i < rig->results.count; i++)
         pb__step_result__free_unpacked(rig->results.items[i], NULL);
-    void *arrays[] = {rig->admissions.items, rig->page_writes.items, rig->slots.items,  rig->token_counts.items,
-                      rig->followers.items,  rig->tokens.items,      rig->results.items};
+    void *arrays[] = {rig->admissions.items, rig->page_writes.items, rig->slots.items,   rig->token_counts.items,
+                      rig->followers.items,  rig->tokens.items,      rig->results.items, rig->guess_depths.items};
     for (size_t i = 0; i < COUNT_OF(arrays); i++)
         free(arrays[i]);
     arena_release(&rig->arena);
@@ -141,6 +153,8 @@ static void add_rows(Rig *rig, int32_t slot, int32_t token_count, int32_t follow
     array_push(&rig->slots, slot);
     array_push(&rig->token_counts, token_count);
     array_push(&rig->followers, follower);
+    int32_t depths = token_count ? 1 : rig->rank.speculator.speculation.depth + 1;
+    array_push(&rig->guess_depths, (slot + (int32_t)rig->step_number) % depths);
     for (int32_t i = 0; i < token_count; i++)
         array_push(&rig->tokens, (int32_t)(sampling_stream((uint64_t)slot, i) % VOCABULARY));
 }
@@ -155,8 +169,9 @@ static Pb__StepHeader *make_header(Rig *rig)
     pb__step_header__init(header);
     int32_t rows = (int32_t)rig->tokens.count;
     for (size_t i = 0; i < rig->token_counts.count; i++) {
-        rows += rig->token_counts.items[i] == 0;
-        header->has_long |= rig->token_counts.items[i] > 1;
+        int32_t depth = rig->guess_depths.items[i];
+        rows += rig->token_counts.items[i] ? 0 : speculation_rows(&rig->rank.speculator.speculation, depth);
+        header->has_long |= rig->token_counts.items[i] > 1 || depth > 0;
     }
     header->shard_rows = ARENA_ARRAY(&rig->arena, int32_t, HALF_COUNT);
     StepSize size = layout_size_step(&rig->layout, &rows, header->has_long, header->shard_rows);
@@ -176,6 +191,7 @@ static void launch(Rig *rig)
     MOVE_FIELD(&step, rig, token_counts);
     MOVE_FIELD(&step, rig, followers);
     MOVE_FIELD(&step, rig, tokens);
+    MOVE_FIELD(&step, rig, guess_depths);
     Error error;
     assert_succeeds(runner_launch(rig->runner, &step, &error), &error);
 }
@@ -268,6 +284,31 @@ static void splitting_steps_changes_no_bit(void **state)
     rig_destroy(split);
 }
 
+/* Only here is a step planned before the last one's guesses are settled: the CPU finishes each as it is launched. */
+static void guessing_ahead_changes_no_bit(void **state)
+{
+    for (int32_t split_rows = 0; split_rows <= 3; split_rows += 3) {
+        QueueCounts counts = {0};
+        Rig *direct = rig_create_with(*state, NULL, 0, "STANDALONE");
+        Rig *queued = rig_create_with(*state, &counts, split_rows, "STANDALONE");
+        play_workload(direct);
+        play_workload(queued);
+
+        assert_int_equal(counts.most_fences_pending, STEPS_IN_FLIGHT_MAX);
+        assert_true(counts.replays >= SLOTS);
+        int32_t tallies[4] = {0};
+        for (size_t i = 0; i < queued->results.count; i++) {
+            const Pb__StepResult *result = queued->results.items[i];
+            assert_same_result(direct, direct->results.items[i], result);
+            for (size_t guesser = 0; guesser < result->n_accepted_guesses; guesser++)
+                tallies[result->accepted_guesses[guesser]]++;
+        }
+        assert_true(tallies[1] > 0 && tallies[2] > 0 && tallies[3] > 0);
+        rig_destroy(direct);
+        rig_destroy(queued);
+    }
+}
+
 static void page_writes_that_go_ahead_all_arrive(void **state)
 {
     QueueCounts counts = {0};
@@ -341,7 +382,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(run_ahead_and_graphs_change_no_bit),     SCRATCH_TEST(splitting_steps_changes_no_bit),
         SCRATCH_TEST(page_writes_that_go_ahead_all_arrive),   SCRATCH_TEST(stop_tokens_wait_for_min_new_tokens),
-        SCRATCH_TEST(a_request_that_cannot_draw_fails_alone),
+        SCRATCH_TEST(a_request_that_cannot_draw_fails_alone), SCRATCH_TEST(guessing_ahead_changes_no_bit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
