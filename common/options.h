@@ -172,7 +172,7 @@ static inline int32_t options_instance_count(const Options *options)
 
 static inline bool options_is_disaggregated(const Options *options)
 {
-    return strcmp(options->disaggregation_mode, "null") != 0;
+    return options->disaggregation_mode && strcmp(options->disaggregation_mode, "null") != 0;
 }
 
 LogLevel options_log_level(const Options *options);

@@ -123,8 +123,8 @@ static void fill_weights(Decoder *decoder)
 void decoder_open(Decoder *decoder, Rig *rig, int32_t head_width, int32_t page_tokens)
 {
     page_tokens = rig_page_tokens(rig, page_tokens);
-    BatchLimits limits = {DECODER_ROWS, DECODER_SLOTS, DECODER_ROWS, page_tokens,
-                          DIVIDE_UP(DECODER_LENGTH, page_tokens)};
+    BatchLimits limits = {
+        .rows = DECODER_ROWS, DECODER_SLOTS, DECODER_ROWS, page_tokens, DIVIDE_UP(DECODER_LENGTH, page_tokens)};
     int32_t pages = 1 + DECODER_SLOTS * limits.pages_per_slot;
     *decoder =
         (Decoder){.rig = rig, .spec = {QUERY_HEADS, 1, head_width, 1 / sqrtf(head_width), .kv_dtype = rig->dtype}};

@@ -139,7 +139,7 @@ static Chain open_chain(const Device *device, const Case *c, BackendConfig confi
                         c->features);
     Chain chain = {.rig = rig};
     declare_chain(&chain, c);
-    BatchLimits limits = {c->most_rows, 1, c->most_rows, rig_page_tokens(rig, 16), 1};
+    BatchLimits limits = {.rows = c->most_rows, 1, c->most_rows, rig_page_tokens(rig, 16), 1};
     rig_prepare(rig, (OpList){chain.ops, chain.op_count}, (OpList){0}, limits, 1);
 
     randomize_rows(rig, chain.in);

@@ -99,7 +99,7 @@ static void set_up(Fixture *f, const Device *device, DType dtype, const Case *sh
     f->ops[0] = (Op){.kind = OP_BEGIN_STEP, .label = "begin"};
     f->ops[1] = (Op){OP_PLAN_ADAPTERS, "plan", .plan_adapters = {tensor_of(f->slot_adapters), ADAPTERS, op.plan}};
     f->ops[2] = (Op){OP_LOW_RANK, "low_rank", .low_rank = op};
-    BatchLimits limits = {ROWS, SLOTS, 1, rig_page_tokens(rig, 64), PAGES_PER_SLOT};
+    BatchLimits limits = {.rows = ROWS, SLOTS, 1, rig_page_tokens(rig, 64), PAGES_PER_SLOT};
     rig_prepare(rig, (OpList){f->ops, OP_COUNT}, (OpList){0}, limits, 1 + SLOTS * PAGES_PER_SLOT);
     for (int32_t i = 0; i < shape->part_count; i++)
         fill_slots(f, i);
@@ -221,7 +221,7 @@ static void test_a_vacated_block_comes_back_zeroed_in_its_place(void **state)
     };
     Rig *rig = rig_open(*state, (BackendConfig){.dtype = DTYPE_BF16}, "vacating");
     Backend *backend = rig->backend;
-    rig_prepare(rig, (OpList){0}, (OpList){0}, (BatchLimits){1, 1, 1, rig_page_tokens(rig, 64), 1}, 2);
+    rig_prepare(rig, (OpList){0}, (OpList){0}, (BatchLimits){.rows = 1, 1, 1, rig_page_tokens(rig, 64), 1}, 2);
     Error error;
     char *block = backend->allocate_vacatable(backend, BLOCK_BYTES, &error);
     assert_non_null(block);

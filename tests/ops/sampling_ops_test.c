@@ -199,7 +199,7 @@ static Head *open_head(const Device *device, int32_t size, int32_t most_rows)
     head->sample = (Op){OP_SAMPLE, "sample", .sample = {tensor_of(head->logits), size}};
     int32_t page_tokens = rig_page_tokens(rig, 16), pages = DIVIDE_UP(HISTORY, page_tokens);
     rig_prepare(rig, (OpList){&head->begin, 1}, (OpList){&head->sample, 1},
-                (BatchLimits){SLOTS * HISTORY, SLOTS, most_rows, page_tokens, pages}, 1 + SLOTS * pages);
+                (BatchLimits){.rows = SLOTS * HISTORY, SLOTS, most_rows, page_tokens, pages}, 1 + SLOTS * pages);
     head->pass = (LogitPass){
         .rows = rig_allocate(rig, sizeof head->rows),
         .biases = rig_allocate(rig, sizeof(TokenValue) * SLOTS * BIASES_MAX),

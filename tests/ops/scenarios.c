@@ -40,7 +40,7 @@ void pool_declare(Pool *pool, Rig *rig, int32_t wanted_page_tokens, int32_t plan
 void pool_prepare(Pool *pool, OpList ops)
 {
     Array *kv = pool->kv;
-    BatchLimits limits = {ROWS_MAX, SLOTS, 1, pool->page_tokens, LENGTH_MAX / pool->page_tokens};
+    BatchLimits limits = {.rows = ROWS_MAX, SLOTS, 1, pool->page_tokens, LENGTH_MAX / pool->page_tokens};
     rig_prepare(pool->rig, ops, (OpList){0}, limits, kv->tensor.rows);
     array_randomize(pool->rig, kv, 0, 1);
     pool->source = kv->given;

@@ -31,7 +31,7 @@ static Rig *open_with(const Device *device, DType dtype, Op ops[2], Array **tabl
     *out = rig_array(rig, rig->activation_dtype, ROWS, WIDTH);
     ops[0] = (Op){.kind = OP_BEGIN_STEP, .label = "begin"};
     ops[1] = (Op){OP_EMBED, "embed", .embed = {tensor_of(*table), FIRST_TOKEN, tensor_of(*out)}};
-    BatchLimits limits = {ROWS, SLOTS, 1, rig_page_tokens(rig, 64), PAGES_PER_SLOT};
+    BatchLimits limits = {.rows = ROWS, SLOTS, 1, rig_page_tokens(rig, 64), PAGES_PER_SLOT};
     rig_prepare(rig, (OpList){ops, 2}, (OpList){0}, limits, 1 + SLOTS * PAGES_PER_SLOT);
     array_fill(rig, *table, 0, 1);
     return rig;
@@ -150,7 +150,7 @@ static void test_collectives_go_through_the_peers(void **state)
         {OP_ALL_REDUCE, "reduce", .all_reduce = tensor_of(part)},
         {OP_ALL_GATHER, "gather", .all_gather = {tensor_of(part), tensor_of(whole)}},
     };
-    rig_prepare(rig, (OpList){ops, 2}, (OpList){0}, (BatchLimits){9, 1, 9, 16, 1}, 1);
+    rig_prepare(rig, (OpList){ops, 2}, (OpList){0}, (BatchLimits){.rows = 9, 1, 9, 16, 1}, 1);
     array_fill(rig, part, 0, 1);
     Launch launch = {&rig->batch, .shape = {.rows = 5}};
     rig_run(rig, (OpList){ops, 2}, &launch, NULL);
