@@ -96,7 +96,7 @@ static Rig *rig_create_with(Scratch *scratch, QueueCounts *queue, int32_t split_
                            rig->trace,
                            {VOCABULARY, .returns_hidden_states = true},
                            rank->page_count,
-                           OWN_PAGES,
+                           .context_tokens = OWN_PAGES,
                            .layout = rig->layout,
                            .groups_prefixes = true,
                            .speculator = &rank->speculator,
