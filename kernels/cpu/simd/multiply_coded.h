@@ -31,7 +31,7 @@ INLINE GroupValues group_values(const uint8_t *row, const CodedRow *layout, size
     float scale;
     memcpy(&scale, row + layout->scales_offset + group * sizeof scale, sizeof scale);
     if (code == CODE_INT4)
-        return (GroupValues){.nibbles = int4_values(splat(scale), splat(row[layout->zeros_offset + group]))};
+        return (GroupValues){.nibbles = int4_values(splat(scale), row[layout->zeros_offset + group])};
     return (GroupValues){.scale = splat(code == CODE_E4M3 ? scale * E4M3_FROM_HALF : scale)};
 }
 
@@ -90,6 +90,18 @@ INLINE const uint8_t *coded_row_at(const Panel *panel, const CodedRow *layout, i
     return (const uint8_t *)panel->weight + (size_t)MIN(output, panel->outputs - 1) * layout->bytes;
 }
 
+INLINE void add_block(Vector *sums, const float *packed, const uint8_t *const *rows, size_t offset,
+                      const GroupValues *values, WeightCode code)
+{
+    UNROLL
+    for (int i = 0; i < CODE_BLOCK_VECTORS; i++) {
+        Vector x = load(&packed[i / 2 * STEP_FLOATS + i % 2 * LANES]);
+        UNROLL
+        for (int output = 0; output < LINEAR_TILE_OUTPUTS; output++)
+            sums[output] = multiply_add(x, widen_codes(rows[output] + offset, i, &values[output], code), sums[output]);
+    }
+}
+
 INLINE void multiply_lone_segment(float *out, const Panel *panel, const CodedRow *layout, int32_t first_output,
                                   int32_t first_input, WeightCode code)
 {
@@ -106,29 +118,24 @@ INLINE void multiply_lone_segment(float *out, const Panel *panel, const CodedRow
     const uint8_t *ahead =
         rows[0] + (size_t)LINEAR_TILE_OUTPUTS * layout->bytes + first_input / CODE_BLOCK_COLUMNS * pace;
     const float *packed = (const float *)panel->packed + (size_t)first_input * LINEAR_TILE_ROWS;
-    int32_t end = MIN(first_input + SEGMENT_INPUTS, panel->inputs);
-    for (int32_t column = first_input, group = column / layout->group_columns; column < end; group++) {
-        GroupValues values[LINEAR_TILE_OUTPUTS];
-        UNROLL
-        for (int output = 0; output < LINEAR_TILE_OUTPUTS; output++)
-            values[output] = group_values(rows[output], layout, group, code);
-        int32_t group_end = MIN(end, (group + 1) * layout->group_columns);
-        for (; column < group_end; column += CODE_BLOCK_COLUMNS, ahead += pace) {
+    size_t block_bytes = code_offset(CODE_BLOCK_COLUMNS, code), group_bytes = code_offset(layout->group_columns, code);
+    size_t offset = code_offset(first_input, code),
+           end = code_offset(MIN(first_input + SEGMENT_INPUTS, panel->inputs), code);
+    size_t group = first_input ? offset / group_bytes : 0, group_end = group * group_bytes;
+    GroupValues values[LINEAR_TILE_OUTPUTS] = {0};
+    for (; offset < end;
+         offset += block_bytes, ahead += pace, packed += (size_t)CODE_BLOCK_COLUMNS * LINEAR_TILE_ROWS) {
+        if (offset >= group_end) {
             UNROLL
-            for (size_t line = 0; line <= LINEAR_TILE_OUTPUTS * code_offset(CODE_BLOCK_COLUMNS, code);
-                 line += LINE_BYTES)
-                __builtin_prefetch(ahead + line, 0, 3);
-            UNROLL
-            for (int i = 0; i < CODE_BLOCK_VECTORS; i++) {
-                Vector x = load(&packed[i / 2 * STEP_FLOATS + i % 2 * LANES]);
-                UNROLL
-                for (int output = 0; output < LINEAR_TILE_OUTPUTS; output++) {
-                    Vector weight = widen_codes(rows[output] + code_offset(column, code), i, &values[output], code);
-                    sums[output] = multiply_add(x, weight, sums[output]);
-                }
-            }
-            packed += (size_t)CODE_BLOCK_COLUMNS * LINEAR_TILE_ROWS;
+            for (int output = 0; output < LINEAR_TILE_OUTPUTS; output++)
+                values[output] = group_values(rows[output], layout, group, code);
+            group++;
+            group_end += group_bytes;
         }
+        UNROLL
+        for (size_t line = 0; line <= LINEAR_TILE_OUTPUTS * block_bytes; line += LINE_BYTES)
+            __builtin_prefetch(ahead + line, 0, 3);
+        add_block(sums, packed, rows, offset, values, code);
     }
     add_tile_sums(out + first_output, sums);
 }

@@ -8,9 +8,11 @@
 /* One vector holds all that a code can be worth, and the level has look_up. */
 typedef Vector NibbleValues;
 
-INLINE NibbleValues int4_values(Vector scale, Vector zero)
+INLINE NibbleValues int4_values(Vector scale, size_t zero)
 {
-    return (__builtin_convertvector(lane_numbers(), Vector) - zero) * scale;
+    static const float RAMP[] = {-15, -14, -13, -12, -11, -10, -9, -8, -7, -6, -5, -4, -3, -2, -1, 0,
+                                 1,   2,   3,   4,   5,   6,   7,  8,  9,  10, 11, 12, 13, 14, 15};
+    return load(RAMP + 15 - zero) * scale;
 }
 
 INLINE NibbleValues e2m1_values(Vector scale)
@@ -35,9 +37,9 @@ typedef struct {
     Vector zero;
 } NibbleValues;
 
-INLINE NibbleValues int4_values(Vector scale, Vector zero)
+INLINE NibbleValues int4_values(Vector scale, size_t zero)
 {
-    return (NibbleValues){scale, zero};
+    return (NibbleValues){scale, splat((float)(int32_t)zero)};
 }
 
 INLINE NibbleValues e2m1_values(Vector scale)
