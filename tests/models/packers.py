@@ -181,3 +181,21 @@ def write_packed(source, parent, packer, ignored=()):
     packed = copy_with(source, parent / "packed", tensors | kept)
     edit_config(packed, quantization_config=config)
     return packed, copy_with(source, parent / "twin", plain | {f"{name}.weight": v for name, v in values.items()})
+
+
+def write_mxfp4_experts(source, parent):
+    """gpt-oss's layout, filled with random codes and read by Transformers, whose packer needs a GPU."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    generator = torch.Generator().manual_seed(0)
+    plain = load_file(source / "model.safetensors")
+    tensors = {name: tensor for name, tensor in plain.items() if tensor.ndim < 3}
+    for name in sorted(plain.keys() - tensors.keys()):
+        experts, inputs, outputs = plain[name].shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8, generator=generator)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales)
+    packed = copy_with(source, parent / "packed", tensors)
+    edit_config(packed, quantization_config={"quant_method": "mxfp4"})
+    return packed, copy_with(source, parent / "twin", plain)

@@ -18,6 +18,7 @@ WIDTHS = {
     "llama": {"intermediate_size": 512},
     "llama-biased": {"intermediate_size": 384},
     "qwen2": {},  # Its last groups are short.
+    "gpt-oss": {"intermediate_size": 128},
     "mixtral": {"intermediate_size": 128, "num_local_experts": 4},
     "deepseek-v3": {"intermediate_size": 256, "moe_intermediate_size": 128, "q_lora_rank": 128, "n_routed_experts": 8},
 }
@@ -41,6 +42,13 @@ def start(serve, finest_dtype):
 
 def check(server, twin):
     assert_matches(server, twin, LENGTHS)
+
+
+def check_packed(start, folders, flags):
+    packed, twin = folders
+    server = start(packed, *flags)
+    check(server, twin)
+    assert "held dequantized" not in server.log
 
 
 def assert_refused(server, cause):
@@ -74,10 +82,12 @@ PUBLISHED = [
 
 @pytest.mark.parametrize(("family", "packer", "flags"), PUBLISHED)
 def test_published_format(start, plain, tmp_path, family, packer, flags):
-    packed, twin = packers.write_packed(plain(family), tmp_path, packer)
-    server = start(packed, *flags)
-    check(server, twin)
-    assert "held dequantized" not in server.log
+    check_packed(start, packers.write_packed(plain(family), tmp_path, packer), flags)
+
+
+@pytest.mark.parametrize("flags", [(), pytest.param(("--tp", 2, "--ep", 2), marks=pytest.mark.sanitized), ("--tp", 2)])
+def test_the_experts_of_gpt_oss(start, plain, tmp_path, flags):
+    check_packed(start, packers.write_mxfp4_experts(plain("gpt-oss"), tmp_path), flags)
 
 
 def test_split_desc_act_groups_are_dequantized(start, plain, tmp_path):
@@ -140,6 +150,15 @@ def test_quantizing_at_load(start, plain, tmp_path, family, rounding, flags):
     if "--quantize-lm-head" in flags:
         tensors["model.embed_tokens.weight"] = round_int8(tensors["model.embed_tokens.weight"].float())
     check(start(plain(family), *flags), packers.copy_with(plain(family), tmp_path / "twin", tensors))
+
+
+def test_stacked_experts_are_quantized_at_load(start, plain, tmp_path):
+    tensors = load_file(plain("gpt-oss") / "model.safetensors")
+    for name, weight in packers.layer_matrices(tensors, ["router", "_bias"]).items():
+        tensors[f"{name}.weight"] = round_fp8(weight.float())
+    tensors |= {name: round_fp8(stack.float()) for name, stack in tensors.items() if stack.ndim == 3}
+    server = start(plain("gpt-oss"), "--quantization", "fp8", "--tp", 2)
+    check(server, packers.copy_with(plain("gpt-oss"), tmp_path / "twin", tensors))
 
 
 def test_random_weights_take_the_room_of_quantized_ones(serve, plain):
