@@ -15,6 +15,7 @@ from models.test_shards import OVERLAP, shards
 FIXED = "--speculative-fixed-depth"
 NGRAM = ("--speculative-algorithm", "NGRAM")
 CRAMPED = ("--max-total-tokens", 256, "--chunked-prefill-size", 46, "--max-running-requests", 6, "--page-size", 4)
+SMALL_HEAD_AND_KV = ("--kv-cache-dtype", "fp8_e4m3", "--quantize-lm-head")
 FEW_TOKENS = {"logit_bias": {"7": 30, "8": 30}, "temperature": 0.5, "sampling_seed": 5}
 MORE_SAMPLING = [
     # At this heat the noise decides, and the draft has the same noise, so even a random head is often right.
@@ -57,6 +58,8 @@ def case(kind, flags, layout=(), sanitized=False):
         case("gemma3", TREE),
         case("deepseek-v32", CHAIN),
         case("eagle", CHAIN),
+        case("eagle-mapped", TREE, ("--torchao-config", "int4wo-32", *SMALL_HEAD_AND_KV)),
+        case("nextn", TREE, ("--quantization", "fp8", *SMALL_HEAD_AND_KV)),
         case("nextn", TREE, sanitized=True),
         case("eagle-mapped", TREE, ("--tp", 2)),
         case("eagle3", (*TREE, *OVERLAP), shards(2, 2), sanitized=True),
