@@ -200,8 +200,9 @@ static void retire_sequence(Shard *shard, Cursor *at)
         return;
     }
     if (request->shipment)
-        supply_note_progress(shard->scheduler->supplier, request, at->sequence->end);
-    Pb__Output *output = report(shard, at);
+        supply_note_progress(shard->scheduler->supplier, request, at->sequence->end,
+                             at->extra ? at->extra->scores : NULL);
+    Pb__Output *output = request->is_for_peer ? NULL : report(shard, at);
     Pb__Finish__Reason reason;
     if (find_finish(at, &reason)) {
         admission_note_completion(shard);

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "common/arithmetic.h"
+#include "scheduler_proc/remote/prompt_scores.h"
 #include "scheduler_proc/remote/sources.h"
 
 typedef enum {
@@ -95,7 +96,9 @@ static void ask(Fetcher *fetcher, Fetch *fetch, const Source *source)
     Pb__Fetch order = PB__FETCH__INIT;
     order.id = fetch->id;
     order.tokens = request->tokens.items;
-    order.n_tokens = (size_t)fetch->token_count;
+    Pb__Scoring scoring;
+    order.scoring = prompt_scores_are_owed(request, &scoring) ? &scoring : NULL;
+    order.n_tokens = (size_t)fetch->token_count + (order.scoring ? 1 : 0);
     order.first_page = fetch->next_page;
     order.has_cache_salt = true;
     Text salt = request_client_salt(request);
@@ -126,7 +129,9 @@ static void try_next_source(Fetcher *fetcher, Fetch *fetch)
 void fetch_begin(Fetcher *fetcher, Request *request)
 {
     const Scheduler *scheduler = fetcher->scheduler;
-    int32_t token_count = request_reusable_prefix(request).token_count;
+    int32_t token_count = prompt_scores_are_owed(request, &(Pb__Scoring){0})
+                              ? request->prompt_tokens - 1
+                              : request_reusable_prefix(request).token_count;
     int32_t missing = token_count - request->issued_rows;
     bool is_tail_of_hit = request->issued_rows > 0 && missing < scheduler->page_tokens;
     if (missing < scheduler->options->disaggregation_min_tokens || is_tail_of_hit)
@@ -195,6 +200,13 @@ static void settle(Fetcher *fetcher, Fetch *fetch)
     }
 }
 
+static void credit_source_hit(const Fetch *fetch)
+{
+    Request *request = fetch->request;
+    if (!request->has_reported && !request->preemptions)
+        request->cached_tokens = MAX(request->cached_tokens, MIN(fetch->cached_tokens, fetch->token_count));
+}
+
 static void complete(Fetcher *fetcher, Fetch *fetch)
 {
     Request *request = fetch->request;
@@ -204,8 +216,7 @@ static void complete(Fetcher *fetcher, Fetch *fetch)
     load->fetch_seconds += (double)(fetcher->scheduler->now_ns - fetch->start_ns) / NS_PER_SECOND;
     page_pool_fulfil(request->shard->pool, &request->table, request->issued_rows, fetch->token_count);
     request->issued_rows = fetch->token_count;
-    if (!request->has_reported && !request->preemptions)
-        request->cached_tokens = MAX(request->cached_tokens, MIN(fetch->cached_tokens, fetch->token_count));
+    credit_source_hit(fetch);
     end_fetch(fetcher, fetch);
 }
 
@@ -219,11 +230,8 @@ static Fetch *find_attempt(const Fetcher *fetcher, uint64_t id)
     return fetch;
 }
 
-static bool take_offer(Fetcher *fetcher, Fetch *fetch, const Source *source, const Pb__Offer *offer)
+static void order_copy(Fetcher *fetcher, Fetch *fetch, const Pb__Offer *offer)
 {
-    if (offer->shard < 0 || offer->shard >= source->shard_count || !offer->n_pages ||
-        offer->n_pages > (size_t)(end_page(fetcher, fetch) - fetch->next_page))
-        return false;
     Pb__Copy copy = PB__COPY__INIT;
     copy.fetch = fetch->id;
     copy.source = fetch->line;
@@ -236,8 +244,20 @@ static bool take_offer(Fetcher *fetcher, Fetch *fetch, const Source *source, con
     tell_movers(fetcher, fetch, &message);
     fetch->next_page += (int32_t)offer->n_pages;
     fetch->awaited_copies += fetch->request->shard->ranks.count;
+}
+
+static bool take_offer(Fetcher *fetcher, Fetch *fetch, const Source *source, const Pb__Offer *offer)
+{
+    if (offer->shard < 0 || offer->shard >= source->shard_count ||
+        offer->n_pages > (size_t)(end_page(fetcher, fetch) - fetch->next_page))
+        return false;
     fetch->cached_tokens = offer->cached_tokens;
-    return true;
+    if (offer->n_pages)
+        order_copy(fetcher, fetch, offer);
+    if (!offer->scores)
+        return true;
+    credit_source_hit(fetch);
+    return prompt_scores_take(fetch->request, offer->scores);
 }
 
 static bool take_ending(Fetcher *fetcher, Fetch *fetch, const Source *source, const Pb__Ending *ending)
@@ -246,7 +266,7 @@ static bool take_ending(Fetcher *fetcher, Fetch *fetch, const Source *source, co
         log_info("The prefill server at %s gave up a prompt: %s", peer_address_name(&source->address).text,
                  ending->failure);
         fail_attempt(fetcher, fetch);
-    } else if (fetch->stage == FETCH_CONFIRMING) {
+    } else if (fetch->stage == FETCH_CONFIRMING && !prompt_scores_are_owed(fetch->request, &(Pb__Scoring){0})) {
         complete(fetcher, fetch);
     } else {
         return false;

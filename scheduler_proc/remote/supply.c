@@ -100,15 +100,17 @@ void supply_revoke(Supplier *supplier, Request *request, const char *reason)
     end_shipment(supplier, request->shipment);
 }
 
-void supply_note_progress(Supplier *supplier, Request *request, int32_t end)
+void supply_note_progress(Supplier *supplier, Request *request, int32_t end, Pb__Scores *scores)
 {
     const Scheduler *scheduler = supplier->scheduler;
     Shipment *shipment = request->shipment;
     bool is_whole = end == request->prompt_tokens;
-    int32_t end_page = is_whole ? DIVIDE_UP(end, scheduler->page_tokens) : end / scheduler->page_tokens;
+    int32_t page_count = DIVIDE_UP(request->prompt_tokens - (request->scoring ? 1 : 0), scheduler->page_tokens);
+    int32_t end_page = is_whole ? page_count : MIN(end / scheduler->page_tokens, page_count - 1);
+    end_page = MAX(end_page, shipment->next_page);
     if (is_whole)
         shipment->deadline_ns = deadline_after(scheduler->now_ns, scheduler->options->watchdog_timeout);
-    if (end_page <= shipment->next_page)
+    if (end_page == shipment->next_page && !scores)
         return;
     Pb__Offer offer = PB__OFFER__INIT;
     offer.id = shipment->id;
@@ -116,6 +118,7 @@ void supply_note_progress(Supplier *supplier, Request *request, int32_t end)
     offer.pages = request->table.pages.items + shipment->next_page;
     offer.n_pages = (size_t)(end_page - shipment->next_page);
     offer.cached_tokens = request->cached_tokens;
+    offer.scores = scores;
     Pb__FromPrefill message = PB__FROM_PREFILL__INIT;
     message.offer = &offer;
     send_to(supplier, shipment->line, message);
@@ -148,11 +151,14 @@ static Request *make_request(Supplier *supplier, const Pb__Fetch *fetch, Error *
     submit.prompt = fetch->tokens;
     submit.n_prompt = fetch->n_tokens;
     submit.sampling = &sampling;
+    submit.scoring = fetch->scoring;
     submit.cache_salt = fetch->cache_salt;
     if (!submit_check(&submit, scheduler->vocabulary_size, scheduler->request_tokens_max, error))
         return NULL;
-    if (fetch->first_page < 0 || (size_t)fetch->first_page * scheduler->page_tokens >= fetch->n_tokens) {
-        error_write(error, ERROR_BAD_REQUEST, "The prompt has no page %d.", fetch->first_page);
+    size_t kv_tokens = fetch->n_tokens - (fetch->scoring ? 1 : 0);
+    if (fetch->first_page < 0 || (size_t)fetch->first_page * scheduler->page_tokens >= kv_tokens ||
+        (fetch->scoring && fetch->scoring->hidden_states != PB__SCORING__HIDDEN_STATES__NONE)) {
+        error_write(error, ERROR_BAD_REQUEST, "It was asked for hidden states, or for pages past the prompt.");
         return NULL;
     }
     Adapter *adapter = NULL;

@@ -21,7 +21,8 @@ void supplier_take_from_peer(Supplier *supplier, uint64_t line, const Pb__ToPref
 void supplier_advance(Supplier *supplier, int64_t now_ns);
 int64_t supplier_deadline_ns(const Supplier *supplier);
 
-/* For the scheduler, about a request with a Shipment. Its rows up to `end` have been computed. */
-void supply_note_progress(Supplier *supplier, Request *request, int32_t end);
+/* For the scheduler, about a request with a Shipment. Its rows up to `end` have been computed, and the latest have
+ * yielded `scores`, or NULL. */
+void supply_note_progress(Supplier *supplier, Request *request, int32_t end, Pb__Scores *scores);
 /* It is about to lose its pages. It is left without its Shipment, and is finished by the next supplier_advance. */
 void supply_revoke(Supplier *supplier, Request *request, const char *reason);

@@ -8,6 +8,7 @@ from disaggregation.cluster import answers, assert_agree, metric, prompt_of, wai
 from launch.deployment import MPI_ENVIRONMENT, MPIRUN
 from models.reference import FLOAT32_TOLERANCE, generate, random_prompt
 from models.test_invariance import OUTPUT_FIELDS, assert_same, run
+from models.test_invariance import PROMPTS as INVARIANT_PROMPTS
 from support.ports import free_port
 from support.programs import BUILD
 
@@ -41,7 +42,9 @@ def test_no_bit_changes(cluster, checkpoint, device, family, flags):
     assert_same(replies, run(alone.wait_ready(), logprob_start_len=-1), OUTPUT_FIELDS)
     assert metric(decode, "kv_transfers_total") >= 2
     assert decode.post("/flush_cache").status_code == 200
-    assert_same(run(decode, slice(0, 4), logprob_start_len=40), run(alone, slice(0, 4), logprob_start_len=40))
+    fetched = metric(decode, "kv_transfer_tokens_total")
+    assert_same(run(decode, slice(3, 4), logprob_start_len=40), run(alone, slice(3, 4), logprob_start_len=40))
+    assert metric(decode, "kv_transfer_tokens_total") == fetched + len(INVARIANT_PROMPTS[3]) - 1
     wait_until_empty(prefill, decode)
     assert metric(decode, "num_transfer_failed_reqs_total") == metric(decode, "num_local_prefills_total") == 0
 

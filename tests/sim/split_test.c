@@ -66,6 +66,22 @@ static void pages_stream_while_the_prompt_is_computed(void **state)
     split_destroy(split);
 }
 
+static void a_scored_prompt_is_scored_by_the_peer(void **state)
+{
+    (void)state;
+    Split *split = start_plain(2);
+    const int32_t prompt[LONG_PROMPT_TOKENS] = {1};
+    JobSpec spec = {prompt, LONG_PROMPT_TOKENS, .max_new_tokens = 2, .first_scored_position = 1, .top_count = 2};
+    const Job *job = simulation_submit(split_decode(split, 0), &spec);
+    split_run_for(split, 8);
+    assert_true(job->received.scores.count > 0 && !job->is_finished);
+    split_break(split, 0, FAULT_CLOSE, FOR_EVER_MS);
+    split_settle(split);
+    assert_int_equal(load_of(split_decode(split, 0))->prompt_tokens_computed, 1);
+    assert_int_equal(split_totals(split).failures, 1);
+    split_destroy(split);
+}
+
 static void a_peer_is_chosen_by_load_and_then_by_prefix(void **state)
 {
     (void)state;
@@ -230,6 +246,7 @@ int main(int count, char **arguments)
     campaign.end_seed = campaign.seed + (count > 2 ? strtoull(arguments[2], NULL, 10) : DEFAULT_SEED_COUNT);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pages_stream_while_the_prompt_is_computed),
+        cmocka_unit_test(a_scored_prompt_is_scored_by_the_peer),
         cmocka_unit_test(a_peer_is_chosen_by_load_and_then_by_prefix),
         cmocka_unit_test(a_lost_peer_is_replaced_in_time_and_taken_back),
         cmocka_unit_test(a_peer_whose_step_never_ends_is_given_up),
