@@ -104,6 +104,10 @@ void supply_note_progress(Supplier *supplier, Request *request, int32_t end, Pb_
 {
     const Scheduler *scheduler = supplier->scheduler;
     Shipment *shipment = request->shipment;
+    if (shipment->weights_epoch != scheduler->weights_epoch) {
+        supply_revoke(supplier, request, "Its weights have been updated.");
+        return;
+    }
     bool is_whole = end == request->prompt_tokens;
     int32_t page_count = DIVIDE_UP(request->prompt_tokens - (request->scoring ? 1 : 0), scheduler->page_tokens);
     int32_t end_page = is_whole ? page_count : MIN(end / scheduler->page_tokens, page_count - 1);
@@ -206,8 +210,7 @@ static void take_confirm(Supplier *supplier, uint64_t line, uint64_t id)
     Shipment *shipment = find_shipment(supplier, line, id);
     if (!shipment)
         return;
-    bool is_sound = shipment->request->is_finished && shipment->weights_epoch == supplier->scheduler->weights_epoch;
-    send_ending(supplier, line, id, is_sound ? NULL : "It was not wholly computed with the weights asked for.");
+    send_ending(supplier, line, id, shipment->request->is_finished ? NULL : "It was confirmed before it was computed.");
     end_shipment(supplier, shipment);
 }
 
