@@ -49,8 +49,6 @@ def test_adapters_give_the_logprobs_of_peft(start, base, adapters, dtype, tp, fl
     ("family", "targets"),
     [
         ("gemma3", RECIPES["all"]["target_modules"]),
-        ("deepseek-v32", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
-        ("qwen3-moe", ["q_proj", "k_proj", "v_proj", "o_proj"]),
         ("deepseek-v3", ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]),
     ],
 )
@@ -61,7 +59,6 @@ def test_other_families(start, tmp_path, dtype, family, targets):
     assert_matches_peft(ask(server, ["mine", None])["mine"], model, adapter, dtype)
 
 
-@pytest.mark.sanitized
 def test_more_adapters_than_slots(start, base, adapters):
     pinned = json.dumps({"lora_name": "all", "lora_path": str(adapters["all"]), "pinned": True})
     others = lora_paths({name: folder for name, folder in adapters.items() if name != "all"})

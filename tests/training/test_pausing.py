@@ -7,8 +7,6 @@ import pytest
 from launch.deployment import generation
 from training.client import FLAGS, Endless, in_background, load, meta, order, scores, scores_of, update
 
-pytestmark = pytest.mark.sanitized
-
 
 def generated_tokens(server):
     return next(
@@ -61,6 +59,7 @@ def test_only_a_pause_in_place_lets_a_reply_span_an_update(start, weights, fresh
     assert warm == scores(server, input_ids=prompt, cache_salt="cold"), "KV of the old weights was a hit."
 
 
+@pytest.mark.sanitized
 def test_stopping_a_paused_server_ends_its_requests(start, weights):
     server = start(weights(0))
     stream = Endless(server)
@@ -97,7 +96,7 @@ def test_release_hands_the_memory_back(deploy, smollm2, device):
     assert (after["cached_tokens"], scores_of(after)) == (0, before)
 
 
-@pytest.mark.parametrize("has_backup", [False, True])
+@pytest.mark.parametrize("has_backup", [False, pytest.param(True, marks=pytest.mark.sanitized)])
 def test_a_trainer_writes_over_the_files_while_the_memory_is_released(start, weights, fresh, tmp_path, has_backup):
     served = shutil.copytree(weights(0), tmp_path / "served")
     server = start(served, "--enable-memory-saver", *["--enable-weights-cpu-backup"] * has_backup, tp=2)

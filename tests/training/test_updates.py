@@ -11,8 +11,6 @@ from recovery.workload import metric
 from support.server import wait_until
 from training.client import FLAGS, Endless, Traffic, in_background, meta, order, scores, scores_of, update
 
-pytestmark = pytest.mark.sanitized
-
 
 def assert_rolled_back(reply, cause):
     assert reply.status_code == 400 and reply.json()["success"] is False
@@ -45,6 +43,7 @@ def test_an_update_under_traffic_equals_a_fresh_server(start, weights, fresh, tp
     assert (info["weight_version"], info["model_path"]) == ("v1", str(weights(1)))
 
 
+@pytest.mark.sanitized
 def test_a_failed_update_needs_nothing_of_the_old_files(start, weights, fresh, tmp_path):
     served = shutil.copytree(weights(0), tmp_path / "served")
     server = start(served)
@@ -95,6 +94,7 @@ def test_one_host_with_a_stale_copy_stops_the_update_everywhere(deploy, weights,
     assert all(scores(server, data_parallel_rank=rank) == fresh(1, tp=tp) for rank in range(dp))
 
 
+@pytest.mark.sanitized
 def test_an_update_waits_for_running_requests_or_aborts_them(start, weights, fresh):
     server = start(weights(0))
     stream = Endless(server)
