@@ -43,9 +43,8 @@ static KvMap map_pages(const Rank *rank)
     const Model *model = &rank->model;
     const Batch *batch = &rank->buffers.batch;
     int32_t shard_ranks = rank_layout(rank).shard_ranks;
-    KvMap map = {{rank->policy.topology->rank % shard_ranks, shard_ranks},
-                 rank->page_count,
-                 .allocation = model->kv_pools.items[0]->data};
+    KvMap map = {
+        {rank->policy.topology->rank % shard_ranks, shard_ranks}, rank->page_count, .allocation = rank->pool_block};
     for (size_t i = 0; i < model->kv_pools.count; i++)
         array_push(&map.planes, plane_of(rank, model->kv_pools.items[i], shard_ranks));
     array_push(&map.planes, (KvPlane){(char *)batch->kv_tokens, "tokens", 1, 1,
