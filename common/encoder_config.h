@@ -79,7 +79,7 @@ typedef struct {
 
     /* Idefics3 cuts an image into square tiles. */
     int32_t tile_side;
-    int32_t longest_side; /* that it is first scaled to; 0 leaves it as it is */
+    int32_t longest_side; /* that it is first scaled to */
     bool is_tiled;
 
     /* Qwen takes it whole. */

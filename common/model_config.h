@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "common/dtype.h"
+#include "common/encoder_config.h"
 #include "common/error.h"
 #include "common/expert_config.h"
 #include "common/latent_config.h"
@@ -67,6 +68,7 @@ typedef struct {
     LatentConfig latent; /* with one, the single KV head is the rotated key that all heads share */
     ExpertConfig experts;
     int32_t expert_parts; /* --ep */
+    EncoderConfig encoder;
 
     int32_t eos_tokens[EOS_TOKENS_MAX]; /* from both files, each once, all inside the vocabulary */
     int32_t eos_token_count;

@@ -30,6 +30,13 @@ typedef struct {
     const char *weight_version;
     int32_t context_length;
     bool skip_tokenizer_init;
+    bool is_embedding;
+
+    /* Images and audio */
+    bool enable_multimodal;
+    const char *allowed_media_domains;
+    const char *allowed_local_media_path;
+    int32_t max_image_pixels;
 
     /* HTTP */
     const char *host;

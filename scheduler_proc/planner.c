@@ -121,8 +121,12 @@ static void add_chunk(Shard *shard, Step *step, Request *request, int32_t row_bu
 static void start_prompts(Admission *admission, Step *step, int32_t row_budget, const Request *rival)
 {
     Request *request;
-    while (step->row_count < row_budget && (request = admission_start_next(admission, rival)))
+    while (step->row_count < row_budget && (request = admission_start_next(admission, rival))) {
+        /* An encoder's work has no rows in the step, but takes as long. */
+        int32_t encoded_tokens = MAX(request->media.attended_tokens - request->hit_tokens, 0);
         add_chunk(admission->shard, step, request, row_budget);
+        row_budget -= encoded_tokens;
+    }
 }
 
 /* A prompt under way goes before the waiting ones, but for those of a higher priority, which may also preempt it. */
@@ -151,7 +155,8 @@ static void fill_with_prompts(Shard *shard, Step *step, bool has_streams)
     /* Last, so that no sequence reads what another writes in the same step. */
     for (size_t i = decode_count; i < step->sequences.count; i++) {
         const StepSequence *chunk = &step->sequences.items[i];
-        page_pool_fulfil(shard->pool, &chunk->request->table, chunk->start, chunk->end);
+        int32_t start = chunk->start == chunk->request->media.attended_tokens ? 0 : chunk->start;
+        page_pool_fulfil(shard->pool, &chunk->request->table, start, chunk->end);
     }
 }
 

@@ -63,6 +63,7 @@ Request *request_create(const Pb__Submit *submit, int32_t vocabulary_size)
     request->salt = make_salt(&request->arena, submit);
     request->sampling = copy_sampling(&request->arena, *submit->sampling, vocabulary_size);
     request->scoring = submit->scoring ? message_copy(&request->arena, &submit->scoring->base) : NULL;
+    request->media = media_take(submit, request->tokens.items, &request->arena);
     request->has_grammar = submit->sampling->grammar != NULL;
     PeerAddress server;
     if (submit->prefill_host &&

@@ -10,6 +10,7 @@
 #include "common/peer_address.h"
 #include "proto/front.pb-c.h"
 #include "scheduler_proc/guess_policy.h"
+#include "scheduler_proc/media.h"
 #include "scheduler_proc/page_pool.h"
 #include "scheduler_proc/rank_set.h"
 
@@ -36,7 +37,8 @@ struct Request {
     ARRAY(int32_t) tokens;
     int32_t prompt_tokens;
     int32_t max_new_tokens;
-    Adapter *adapter;       /* or NULL */
+    Adapter *adapter; /* or NULL */
+    RequestMedia media;
     Text salt;              /* the weights that compute its KV, and then the client's salt */
     Pb__Sampling *sampling; /* without the grammar */
     Pb__Scoring *scoring;   /* or NULL */
@@ -56,6 +58,7 @@ struct Request {
     int32_t admitted_tokens; /* known when it took the slot; the tokens of later rows are read on the device */
     int32_t issued_rows;     /* cache hits included, and open guesses */
     int32_t told_window_end; /* the workers know the window pages before this one */
+    int32_t hit_tokens;      /* those hits */
     int32_t steps_in_flight;
     bool is_known_to_workers; /* its Admission goes with its first rows */
     int32_t open_guesses;     /* in steps that are not yet settled */

@@ -79,7 +79,8 @@ void state_start(Shard *shard, Request *request, PrefixMatch match)
     if (request->adapter)
         adapters_note_start(&shard->scheduler->adapters, request);
     request->admitted_tokens = request_known_tokens(request);
-    request->issued_rows = match.page_count * shard->scheduler->page_tokens;
+    request->hit_tokens = match.page_count * shard->scheduler->page_tokens;
+    request->issued_rows = MAX(request->hit_tokens, request->media.attended_tokens);
 
     int32_t page_count = DIVIDE_UP(request->admitted_tokens, shard->scheduler->page_tokens);
     page_pool_share(shard->pool, &request->table, match);
@@ -89,7 +90,7 @@ void state_start(Shard *shard, Request *request, PrefixMatch match)
 
     if (!request->has_run) {
         request->has_run = true;
-        request->cached_tokens = request->issued_rows;
+        request->cached_tokens = request->hit_tokens;
         shard->load.prompt_tokens_cached += (uint64_t)request->cached_tokens;
     }
     if (shard->scheduler->fetcher)

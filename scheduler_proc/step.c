@@ -65,6 +65,7 @@ void step_add_admission(Step *step, const Request *request)
         admission->output = request->tokens.items + request->prompt_tokens;
         admission->n_output = request->tokens.count - (size_t)request->prompt_tokens;
     }
+    media_describe(&request->media, request->hit_tokens, admission, &step->message_arena);
     array_push(&step->admissions, admission);
     for (int32_t ordinal = 0; ordinal < (int32_t)request->table.pages.count; ordinal++)
         step_add_page_write(step, request, ordinal);
@@ -73,15 +74,17 @@ void step_add_admission(Step *step, const Request *request)
 static int32_t follower_of(const Request *request, int32_t end)
 {
     if (end < request->prompt_tokens)
-        return request->tokens.items[end];
+        return media_plain_token(&request->media, request->tokens.items[end]);
     /* Output that is computed again after a preemption has been scored already. */
     return end < request->admitted_tokens || request->max_new_tokens == 0 ? FOLLOWER_NOTHING : FOLLOWER_DRAW;
 }
 
-static void add_tokens(Step *step, const int32_t *tokens, size_t count)
+static void add_tokens(Step *step, const Request *request, int32_t start, size_t count)
 {
     array_reserve(&step->tokens, step->tokens.count + count);
-    memcpy(step->tokens.items + step->tokens.count, tokens, count * sizeof *tokens);
+    for (size_t i = 0; i < count; i++)
+        step->tokens.items[step->tokens.count + i] =
+            media_plain_token(&request->media, request->tokens.items[start + i]);
     step->tokens.count += count;
 }
 
@@ -94,7 +97,7 @@ void step_add_rows(Step *step, Request *request, int32_t count)
     CHECK(end <= request_row_limit(request) && (is_known ? end <= request->admitted_tokens : count == 1));
 
     if (is_known)
-        add_tokens(step, request->tokens.items + start, (size_t)count);
+        add_tokens(step, request, start, (size_t)count);
     array_push(&step->slots, request->slot);
     array_push(&step->token_counts, is_known ? count : 0);
     array_push(&step->followers, follower);

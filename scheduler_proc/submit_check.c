@@ -5,6 +5,7 @@
 
 #include "common/arithmetic.h"
 #include "common/limits.h"
+#include "scheduler_proc/media.h"
 
 static bool check_range(const char *name, double value, double least, double most, Error *error)
 {
@@ -74,7 +75,7 @@ static bool check_scoring(const Pb__Scoring *scoring, int32_t vocabulary_size, E
            check_tokens("token_ids_logprob", scoring->chosen_tokens, scoring->n_chosen_tokens, vocabulary_size,
                         error) &&
            check_range("return_hidden_states", (int)scoring->hidden_states, PB__SCORING__HIDDEN_STATES__NONE,
-                       PB__SCORING__HIDDEN_STATES__ALL, error);
+                       PB__SCORING__HIDDEN_STATES__POOLED, error);
 }
 
 static bool check_resume(const Pb__Submit *submit, int32_t vocabulary_size, Error *error)
@@ -93,7 +94,7 @@ bool submit_check(const Pb__Submit *submit, int32_t vocabulary_size, int32_t req
 {
     return check_length(submit, request_tokens_max, error) &&
            check_tokens("The input", submit->prompt, submit->n_prompt, vocabulary_size, error) &&
-           check_sampling(submit->sampling, vocabulary_size, error) &&
+           media_check(submit, error) && check_sampling(submit->sampling, vocabulary_size, error) &&
            (!submit->resume || check_resume(submit, vocabulary_size, error)) &&
            (!submit->scoring || check_scoring(submit->scoring, vocabulary_size, error));
 }

@@ -1,6 +1,9 @@
 #include "tokenizer_proc/served_model.h"
 
+#include <sys/random.h>
+
 #include "common/log.h"
+#include "tokenizer_proc/media/source.h"
 
 static void add_end_token(ServedModel *model, int32_t token)
 {
@@ -37,16 +40,25 @@ static bool load_text_tools(ServedModel *model, const char *folder, Error *error
     if (chat_template_check(model->chat_template, &no_chat))
         log_info("Chat is ready. Reasoning parser: %s. Tool call parser: %s.",
                  reasoning_format_name(model->reasoning_format), tool_format_name(model->tool_format));
-    else
+    else if (model->config.encoder.structure == STRUCTURE_DECODER && !model->config.encoder.pooling.pooling)
         log_warning("The chat routes are off. %s", no_chat.message);
     return true;
+}
+
+static bool prepare_for_media(ServedModel *model, const char *folder, Error *error)
+{
+    CHECK(getrandom(model->media_secret, sizeof model->media_secret, 0) == sizeof model->media_secret);
+    return source_check_flags(model->options, error) &&
+           (model->config.encoder.tower_kind != TOWER_WHISPER ||
+            speech_tokens_load(&model->speech, folder, model->config.vocabulary_size, error));
 }
 
 bool served_model_load(ServedModel *model, const Options *options, const Topology *topology, Error *error)
 {
     *model =
         (ServedModel){.options = options, .replica_count = topology->instance_count * options_shard_count(options)};
-    if (!model_config_load(&model->config, topology->model_folder, options, error))
+    if (!model_config_load(&model->config, topology->model_folder, options, error) ||
+        !prepare_for_media(model, topology->model_folder, error))
         return false;
     for (int32_t i = 0; i < model->config.eos_token_count; i++)
         add_end_token(model, model->config.eos_tokens[i]);
@@ -65,6 +77,7 @@ void served_model_release(ServedModel *model)
         tokenizer_destroy(model->tokenizer);
     json_release(model->preferred_sampling);
     free(model->end_tokens.items);
+    speech_tokens_release(&model->speech);
 }
 
 bool served_model_require_tokenizer(const ServedModel *model, const char *what, Error *error)

@@ -5,6 +5,7 @@
 #include "common/model_config.h"
 #include "common/options.h"
 #include "common/topology.h"
+#include "tokenizer_proc/media/speech_tokens.h"
 #include "tokenizer_proc/parsers/formats.h"
 #include "tokenizer_proc/template/chat_template.h"
 #include "tokenizer_proc/text/tokenizer.h"
@@ -18,6 +19,8 @@ typedef struct {
     const ToolFormat *tool_format;
     Json *preferred_sampling; /* --preferred-sampling-params, or NULL */
     TokenIds end_tokens;      /* every token with which the model ends a reply */
+    SpeechTokens speech;
+    uint8_t media_secret[32]; /* goes into the digests of images and audio */
 
     /* From the replicas, once they are ready. */
     int32_t replica_count;

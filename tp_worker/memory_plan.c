@@ -96,6 +96,8 @@ bool memory_plan_limits(const MemoryPolicy *policy, size_t total_bytes, BatchLim
     limits->slots =
         options->max_running_requests > 0 ? layout_share_of(options, options->max_running_requests) : tier->slots;
     limits->rows = MAX(layout_share_of(options, choose_rows(options, tier)), limits->slots);
+    if (encoder_is_bidirectional(&policy->config->encoder))
+        limits->rows = MAX(limits->rows, policy->config->context_tokens);
     Speculation speculation = speculation_of(options);
     int64_t decode_rows = (int64_t)limits->slots * speculation_room(&speculation, speculation.depth);
     limits->logit_rows = (int32_t)MIN(MAX(decode_rows, LOGIT_ROWS_MIN), MIN(limits->rows, LOGIT_ROWS_MAX));

@@ -95,6 +95,8 @@ bool rank_record(Rank *rank, Error *error)
     rank->use.weight_bytes = weight_bytes(rank);
     rank->use.working_bytes = rank->activation_bytes + rank->buffers.device_bytes +
                               adapter_sites_bytes(&rank->model.adapters) + speculator_working_bytes(speculator);
+    rank->feeder = feeder_create(&rank->model, &rank->config, &placement.limits);
+    rank->use.working_bytes += rank->feeder ? feeder_device_bytes(rank->feeder) : 0;
     rank->use.page_bytes = model_page_bytes(&rank->model) + placement.limits.page_tokens * sizeof(int32_t);
     rank->use.window_page_bytes = model_window_page_bytes(&rank->model);
     return true;
@@ -141,11 +143,16 @@ static bool start_loading(Rank *rank, Error *error)
                                                                         &rank->weights_fingerprint, error));
 }
 
+bool rank_returns_hidden_states(const Rank *rank)
+{
+    return rank->policy.options->enable_return_hidden_states || rank->config.encoder.pooling.pooling;
+}
+
 static bool take_working_memory(Rank *rank, Error *error)
 {
     Backend *backend = rank->backend;
     void *block = backend->allocate_exchanged(backend, rank->activation_bytes, error);
-    const Tensor *hidden_states = rank->policy.options->enable_return_hidden_states ? rank->model.hidden_states : NULL;
+    const Tensor *hidden_states = rank_returns_hidden_states(rank) ? rank->model.hidden_states : NULL;
     if (!block || !step_buffers_allocate(&rank->buffers, backend, hidden_states, error))
         return error_prefix(error, "No room to work in (lower --chunked-prefill-size or --max-running-requests)");
     program_bind(rank->model.program, block);
@@ -153,15 +160,28 @@ static bool take_working_memory(Rank *rank, Error *error)
         return false;
     if (!speculator_allocate(&rank->speculator, backend, &rank->buffers, error))
         return false;
+    if (rank->feeder && !feeder_allocate(rank->feeder, backend, &rank->buffers.batch, error))
+        return error_prefix(error, "No room for the encoder to work in (lower --context-length)");
     rank->use.working_bytes += backend->info.workspace_bytes;
     backend->memory(backend, &rank->use.free_bytes, &rank->use.total_bytes);
     return true;
+}
+
+/* Takes over `ops`, which are on the heap. */
+static OpList append_program(OpList ops, const Program *program)
+{
+    size_t count = program_forward(program).count + program_head(program).count;
+    Op *all = memory_resize((Op *)ops.items, ops.count + count, sizeof(Op));
+    memcpy(all + ops.count, program_forward(program).items, count * sizeof(Op));
+    return (OpList){all, ops.count + count};
 }
 
 static bool prepare_backend(Rank *rank, Error *error)
 {
     const Program *program = rank->model.program;
     OpList after_forward = drafter_append_ops(&rank->speculator.drafter, program_head(program));
+    if (rank->model.inputs.tower)
+        after_forward = append_program(after_forward, rank->model.inputs.tower);
     bool ok = rank->backend->prepare(rank->backend, program_forward(program), after_forward,
                                      &rank->buffers.batch.limits, error);
     free((Op *)after_forward.items);
@@ -239,6 +259,7 @@ void rank_close(Rank *rank)
     adapter_store_destroy(rank->adapters);
     checkpoint_close(rank->checkpoint);
     speculator_release(&rank->speculator);
+    feeder_destroy(rank->feeder);
     if (rank->backend)
         rank->backend->destroy(rank->backend);
     model_release(&rank->model);
@@ -267,7 +288,8 @@ Pb__Capacity rank_capacity(const Rank *rank)
     capacity.device = (char *)device->kind;
     capacity.device_name = (char *)device->name;
     capacity.dtype = (char *)dtype_name(rank->config.dtype);
-    capacity.attention_backend = (char *)device->attention_backend;
+    capacity.attention_backend =
+        rank->config.encoder.structure == STRUCTURE_DECODER ? (char *)device->attention_backend : "range";
     capacity.vocabulary_size = rank->config.vocabulary_size;
     capacity.context_tokens = rank->config.context_tokens;
     capacity.page_tokens = limits->page_tokens;
@@ -283,7 +305,8 @@ Pb__Capacity rank_capacity(const Rank *rank)
     capacity.window_tokens = limits->window_tokens;
     capacity.window_page_count = rank_window_page_count(rank);
     capacity.window_page_bytes = rank->use.window_page_bytes;
-    capacity.has_keeps_prompts_whole = capacity.keeps_prompts_whole = mask_looks_ahead(rank->config.mask.rule);
+    capacity.has_keeps_prompts_whole = capacity.keeps_prompts_whole =
+        mask_looks_ahead(rank->config.mask.rule) || encoder_is_bidirectional(&rank->config.encoder);
     return capacity;
 }
 

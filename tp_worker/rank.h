@@ -5,6 +5,7 @@
 #include "dp_attention/layout.h"
 #include "proto/request.pb-c.h"
 #include "tp_worker/adapters/adapter_store.h"
+#include "tp_worker/feed/feeder.h"
 #include "tp_worker/memory_plan.h"
 #include "tp_worker/models/model.h"
 #include "tp_worker/speculate/speculator.h"
@@ -17,6 +18,7 @@ typedef struct {
     Backend *backend;
     Model model;
     StepBuffers buffers;
+    Feeder *feeder; /* NULL for a model that takes only tokens */
     Speculator speculator;
     int32_t page_count; /* the most that fit, and after rank_complete what the pool has */
 
@@ -54,6 +56,7 @@ void rank_close(Rank *rank);
 int32_t rank_loading_cores(const Rank *rank);
 
 int32_t rank_window_page_count(const Rank *rank);
+bool rank_returns_hidden_states(const Rank *rank);
 Layout rank_layout(const Rank *rank);
 /* Its strings are borrowed from the rank. */
 Pb__Capacity rank_capacity(const Rank *rank);

@@ -79,6 +79,12 @@ static bool fetch_descriptions(Resolver *resolver, Error *error)
         "chat_template.json",
         "additional_chat_templates/*.jinja",
         "generation_config.json",
+        "processor_config.json",
+        "preprocessor_config.json",
+        "modules.json",
+        "*_Pooling/config.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
         "tokenizer.json",
         "config.json",
     };

@@ -180,7 +180,7 @@ def test_a_native_stream_reports_a_bad_value_as_an_event(server):
 
 @pytest.mark.parametrize(
     ("route", "feature"),
-    [("/v1/embeddings", "--is-embedding"), ("/slow_down", "slowing"), ("/update_weights_from_ipc", "from_disk")],
+    [("/v1/classify", "labels"), ("/slow_down", "slowing"), ("/update_weights_from_ipc", "from_disk")],
 )
 def test_a_route_that_only_sglang_has(server, route, feature):
     assert feature in refusal(server, route, json={})

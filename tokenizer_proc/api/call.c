@@ -155,10 +155,11 @@ static void write_whole_reply(void *context)
         call->endpoint->write_reply(call, &(JsonWriter){.out = &call->out});
 }
 
-static void send_whole_reply(void *call)
+static void send_whole_reply(void *context)
 {
+    Call *call = context;
     if (call_resume(call))
-        call_reply_json(call);
+        call_reply(call, call->reply_type ? call->reply_type : "application/json");
 }
 
 static bool has_small_reply(const Call *call)
@@ -182,6 +183,11 @@ static void on_progress(void *context)
         call_fail(call, failure);
     } else if (call->request.is_streamed) {
         continue_stream(call);
+    } else if (call->endpoint->begin_next_round && call->endpoint->begin_next_round(call)) {
+        generation_stop(call->generation);
+        generation_destroy(call->generation);
+        call->generation = NULL;
+        call_generate(call);
     } else {
         generation_stop(call->generation);
         send_to_pool(call, has_small_reply(call), write_whole_reply, send_whole_reply);
@@ -218,14 +224,23 @@ static void act(Call *call)
         call_reply_json(call);
 }
 
+static bool read_body(Call *call, Text text, Json **body)
+{
+    const Endpoint *endpoint = call->endpoint;
+    Form form;
+    if (endpoint->read_form)
+        return form_parse(&form, call->body_type, text, &call->error) && endpoint->read_form(call, &form, &call->error);
+    return fields_parse_body(text, body, &call->error) && endpoint->read(call, *body, &call->error);
+}
+
 static void read_request(void *context)
 {
     Call *call = context;
     Text text = {(const char *)evbuffer_pullup(call->raw_body, -1), evbuffer_get_length(call->raw_body)};
-    Json *body;
-    bool ok = fields_parse_body(text, &body, &call->error) && call->endpoint->read(call, body, &call->error) &&
-              (call->request.prompt_count == 0 ||
-               (adapters_read_choice(call, body, &call->error) && prepare_generation(call)));
+    Json *body = NULL;
+    bool ok =
+        read_body(call, text, &body) && (call->request.prompt_count == 0 ||
+                                         (adapters_read_choice(call, body, &call->error) && prepare_generation(call)));
     if (ok)
         call->error.kind = ERROR_NONE;
     json_release(body);
@@ -277,7 +292,7 @@ static void after_reading(void *context)
 static bool read_pinning_header(Call *call)
 {
     const char *header = http_header(call->exchange, "X-Data-Parallel-Rank");
-    if (!header || !call->endpoint->read)
+    if (!header || (!call->endpoint->read && !call->endpoint->read_form))
         return true;
     char *end;
     long replica = strtol(header, &end, 10);
@@ -306,13 +321,17 @@ void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchan
 
     if (!read_pinning_header(call)) {
         call_fail(call, &call->error);
-    } else if (endpoint->read) {
+    } else if (endpoint->read || endpoint->read_form) {
+        const char *type = http_header(exchange, "Content-Type");
+        call->body_type = arena_text(&call->arena, text_of(type ? type : ""));
         call->raw_body = http_take_body(exchange);
         size_t bytes = evbuffer_get_length(call->raw_body);
         call->counted_bytes = bytes > SMALL_REQUEST_BYTES ? bytes : 0;
         service->body_bytes += call->counted_bytes;
         call->is_coming = endpoint->write_reply != NULL;
-        send_to_pool(call, bytes <= QUICK_BODY_BYTES, read_request, after_reading);
+        /* A short body may name an image that is slow to fetch or to decode. */
+        bool may_have_media = call->model->config.encoder.tower_kind && endpoint->write_reply;
+        send_to_pool(call, bytes <= QUICK_BODY_BYTES && !may_have_media, read_request, after_reading);
     } else {
         act(call);
     }

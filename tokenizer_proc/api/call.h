@@ -6,6 +6,7 @@
 
 #include "tokenizer_proc/api/failure.h"
 #include "tokenizer_proc/api/service.h"
+#include "tokenizer_proc/http/form.h"
 
 typedef struct Call Call;
 
@@ -20,9 +21,12 @@ typedef struct {
     /* On a pool. `body` is an object, empty if the request had none, and lasts only for this call. A `read` that adds
      * no prompt has the JSON that it wrote to Call.out sent as the reply. */
     bool (*read)(Call *call, const Json *body, Error *error);
+    bool (*read_form)(Call *call, const Form *form, Error *error); /* in its place, for a multipart body */
     /* On the loop, after `read`. It ends the call or hands it on, by one of the functions below. */
     void (*act)(Call *call);
 
+    /* On the loop, once a generation that is not streamed has ended. True if it has put another in Call.request. */
+    bool (*begin_next_round)(Call *call);
     void (*write_reply)(Call *call, JsonWriter *writer); /* on a pool */
     /* On the loop. Both append events to Call.out. */
     void (*write_news)(Call *call, const Choice *choice);
@@ -46,9 +50,11 @@ struct Call {
     Request request;
     Generation *generation;
     TextBuffer out;
+    const char *reply_type; /* of what write_reply writes; NULL for JSON */
 
     /* Private */
     struct evbuffer *raw_body;
+    Text body_type;
     size_t counted_bytes; /* its part of Service.body_bytes; what was made of the body stays until the end */
     Job job;
     bool is_held;

@@ -1,6 +1,7 @@
 #include "tokenizer_proc/api/chat.h"
 
 #include "tokenizer_proc/api/fields.h"
+#include "tokenizer_proc/api/prompt_media.h"
 #include "tokenizer_proc/limits.h"
 #include "tokenizer_proc/parsers/tool_choice.h"
 
@@ -58,7 +59,8 @@ static bool render(const Call *call, const Json *turn, const Json *body, const T
     Conversation conversation = {.messages = json_get(turn, "messages"),
                                  .tools = choice->tools,
                                  .kwargs = kwargs ? kwargs : json_get(body, "chat_template_kwargs"),
-                                 .add_generation_prompt = true};
+                                 .add_generation_prompt = true,
+                                 .takes_images = encoder_reads_images(&call->model->config.encoder)};
     bool ok = (!conversation.kwargs ||
                fields_require_kind(conversation.kwargs, "chat_template_kwargs", JSON_OBJECT, error)) &&
               json_field_text(turn, "reasoning_effort", &conversation.reasoning_effort, error) &&
@@ -70,11 +72,12 @@ static bool render(const Call *call, const Json *turn, const Json *body, const T
     return ok;
 }
 
-static bool make_prompt(Call *call, const Json *turn, const Json *body, const ToolChoice *choice, TokenList *tokens,
+static bool make_prompt(Call *call, const Json *turn, const Json *body, const ToolChoice *choice, Prompt *prompt,
                         bool *starts_in_reasoning, Error *error)
 {
     const ServedModel *model = call->model;
     const Json *ids = json_get(body, "input_ids");
+    TokenList *tokens = &prompt->tokens;
     TextBuffer text = {0};
     bool ok = served_model_require_tokenizer(model, "Chat", error);
     if (ok && ids) {
@@ -87,15 +90,18 @@ static bool make_prompt(Call *call, const Json *turn, const Json *body, const To
     }
     *starts_in_reasoning = ok && reasoning_format_starts_inside(model->reasoning_format, text_buffer_view(&text));
     text_buffer_release(&text);
-    return ok;
+    return ok && prompt_media_read_messages(call, json_get(turn, "messages"), prompt, error);
 }
 
 bool chat_tokenize(Call *call, const Json *turn, const Json *body, TokenList *tokens, Error *error)
 {
     ToolChoice choice;
     bool starts_in_reasoning;
-    return read_tool_choice(turn, &choice, error) &&
-           make_prompt(call, turn, body, &choice, tokens, &starts_in_reasoning, error);
+    Prompt prompt = prompt_default();
+    bool ok = read_tool_choice(turn, &choice, error) &&
+              make_prompt(call, turn, body, &choice, &prompt, &starts_in_reasoning, error);
+    *tokens = prompt.tokens;
+    return ok;
 }
 
 /* Lets the model finish its reasoning before the grammar binds. Where no single token ends the reasoning, the grammar
@@ -134,7 +140,7 @@ bool chat_read(Call *call, Chat *chat, const Json *turn, const Json *body, const
         (choice.is_forced && !force_tool_call(call, &choice, parameters, error)))
         return false;
     choice.has_grammar = parameters->sampling.grammar != NULL;
-    if (!make_prompt(call, turn, body, &choice, &prompt->tokens, &starts_in_reasoning, error))
+    if (!make_prompt(call, turn, body, &choice, prompt, &starts_in_reasoning, error))
         return false;
 
     if (starts_in_reasoning && parameters->sampling.grammar)

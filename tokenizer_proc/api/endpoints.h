@@ -4,6 +4,7 @@
 #include "tokenizer_proc/api/call.h"
 
 extern const Endpoint generate_endpoint, completions_endpoint, chat_completions_endpoint, score_endpoint;
+extern const Endpoint embeddings_endpoint, encode_endpoint, rerank_endpoint, transcriptions_endpoint;
 extern const Endpoint responses_endpoint, stored_response_endpoint;
 extern const Endpoint messages_endpoint, count_tokens_endpoint;
 extern const Endpoint tokenize_endpoint, detokenize_endpoint, parse_function_call_endpoint, separate_reasoning_endpoint;

@@ -68,10 +68,8 @@ bool fields_refuse_unsupported(const Json *body, Error *error)
         const char *key;
         const char *feature;
     } unsupported[] = {
-        {"image_data", "images"},
         {"video_data", "video"},
-        {"audio_data", "audio"},
-        {"audio", "audio"},
+        {"audio", "audio as output"},
         {"input_embeds", "embeddings as input"},
         {"custom_logit_processor", "logit processors written in Python"},
         {"session_params", "sessions"},

@@ -94,15 +94,15 @@ static void serve_model_info(Call *call)
     json_write_string(&writer, "model_path", options->model_path);
     json_write_string(&writer, "served_model_name", options->served_model_name);
     json_write_string(&writer, "tokenizer_path", options->tokenizer_path);
-    json_write_bool(&writer, "is_generation", true);
+    json_write_bool(&writer, "is_generation", !call->model->config.encoder.pooling.pooling);
     json_write_value(&writer, "preferred_sampling_params", model->preferred_sampling);
     json_write_string(&writer, "weight_version", options->weight_version);
     json_write_string(&writer, "load_format", options->load_format);
     json_write_string(&writer, "reasoning_parser",
                       model->reasoning_format ? reasoning_format_name(model->reasoning_format) : NULL);
     json_write_string(&writer, "tool_call_parser", model->tool_format ? tool_format_name(model->tool_format) : NULL);
-    json_write_bool(&writer, "has_image_understanding", false);
-    json_write_bool(&writer, "has_audio_understanding", false);
+    json_write_bool(&writer, "has_image_understanding", encoder_reads_images(&call->model->config.encoder));
+    json_write_bool(&writer, "has_audio_understanding", call->model->config.encoder.tower_kind == TOWER_WHISPER);
     json_write_string(&writer, "model_type", model->config.model_type);
     json_begin_array(&writer, "architectures");
     json_write_string(&writer, NULL, model->config.architecture);

@@ -32,7 +32,9 @@ static bool add_block(Transcript *transcript, const char *role, const Json *bloc
         transcript_add_text(transcript, role, text_at(block, "text"));
         return fields_require_kind(json_get(block, "text"), "The text of a text block", JSON_STRING, error);
     }
-    if (text_is(type, "thinking"))
+    if (text_is(type, "image"))
+        transcript_add_image(transcript, role, block);
+    else if (text_is(type, "thinking"))
         transcript_add_reasoning(transcript, text_at(block, "thinking"));
     else if (!text_is(type, "redacted_thinking"))
         return error_set(error, ERROR_UNSUPPORTED, "Sluice does not support content blocks of type \"%.64s\".",

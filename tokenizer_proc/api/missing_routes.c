@@ -11,9 +11,7 @@ static const struct {
     const char *feature;
     const char *paths[PATHS_MAX];
 } missing[] = {
-    {"embedding, reranking or classifying models (--is-embedding)",
-     {"/encode", "/classify", "/v1/embeddings", "/v1/rerank", "/v1/classify"}},
-    {"audio", {"/v1/audio/transcriptions"}},
+    {"naming a classifier's labels (/classify gives their scores)", {"/v1/classify"}},
     {"slowing generation down", {"/slow_down"}},
     {"weights that come as Python pickles or through PyTorch. Save them, and use /update_weights_from_disk",
      {"/update_weights_from_tensor", "/update_weights_from_ipc", "/update_weights_from_distributed",

@@ -4,6 +4,9 @@
 
 bool openai_read_basics(Call *call, const Json *body, Text *model_name, Error *error)
 {
+    if (fields_is_set(json_get(body, "image_data")) || fields_is_set(json_get(body, "audio_data")))
+        return error_set(error, ERROR_UNSUPPORTED,
+                         "image_data or audio_data is set, but only /generate takes them. Chat takes image_url parts.");
     *model_name = text_of(call->model->options->served_model_name);
     return fields_refuse_unsupported(body, error) &&
            fields_read_name(call, json_get(body, "model"), "model", model_name, error) &&

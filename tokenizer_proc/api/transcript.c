@@ -63,6 +63,17 @@ void transcript_add_text(Transcript *transcript, const char *role, Text text)
     json_end_object(&writer);
 }
 
+void transcript_add_image(Transcript *transcript, const char *role, const Json *part)
+{
+    const Json *source = json_get(part, "source");
+    take_role(transcript, role);
+    JsonWriter writer = begin_item(&transcript->parts);
+    json_write_string(&writer, "type", "image_url");
+    json_write_value(&writer, "image_url",
+                     source ? json_get(source, json_get(source, "url") ? "url" : "data") : json_get(part, "image_url"));
+    json_end_object(&writer);
+}
+
 void transcript_add_reasoning(Transcript *transcript, Text text)
 {
     take_role(transcript, assistant);
@@ -93,11 +104,15 @@ bool transcript_add_content(Transcript *transcript, const char *role, const Json
                          json_kind_name(content));
     for (size_t i = 0; i < json_count(content); i++) {
         const Json *part = json_at(content, i), *text = json_get(part, "text");
-        if (json_kind(text) != JSON_STRING)
+        Text type = json_text(json_get(part, "type"));
+        if (text_is(type, "input_image") || text_is(type, "image"))
+            transcript_add_image(transcript, role, part);
+        else if (json_kind(text) == JSON_STRING)
+            transcript_add_text(transcript, role, json_text(text));
+        else
             return error_set(error, ERROR_UNSUPPORTED,
-                             "%s has a part of type \"%.64s\" with no text; Sluice reads only text.", key,
-                             json_text(json_get(part, "type")).bytes);
-        transcript_add_text(transcript, role, json_text(text));
+                             "%s has a part of type \"%.64s\" with no text; Sluice reads only text and images.", key,
+                             type.bytes);
     }
     return true;
 }

@@ -19,10 +19,11 @@ void transcript_release(Transcript *transcript);
 
 /* Each of these adds to the open message if that has the same role, and otherwise begins one. `role` is static. */
 void transcript_add_text(Transcript *transcript, const char *role, Text text);
+void transcript_add_image(Transcript *transcript, const char *role, const Json *part); /* in either API's form */
 void transcript_add_reasoning(Transcript *transcript, Text text);
 void transcript_add_tool_call(Transcript *transcript, Text id, Text name, Text arguments);
 
-/* `content` is a string, or an array of parts with a `text`. Any other kind of part is refused. */
+/* `content` is a string, or an array of parts with a `text` or an image. Any other kind of part is refused. */
 bool transcript_add_content(Transcript *transcript, const char *role, const Json *content, const char *key,
                             Error *error);
 bool transcript_add_tool_result(Transcript *transcript, Text call_id, const Json *content, const char *key,

@@ -222,3 +222,8 @@ const float *choice_last_hidden_state(const Choice *choice)
 {
     return choice_hidden_state_at(choice, choice->prompt->tokens.count - 1 + MAX(choice->tokens.count, 1) - 1);
 }
+
+const float *choice_vector(const Choice *choice, size_t count)
+{
+    return choice->hidden_values.count >= count ? choice->hidden_values.items : NULL;
+}

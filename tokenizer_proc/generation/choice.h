@@ -102,3 +102,5 @@ bool choice_score_at(const Choice *choice, size_t position, Score *score);
 const float *choice_hidden_state_at(const Choice *choice, size_t position);
 /* That from which the last token was drawn, or NULL. */
 const float *choice_last_hidden_state(const Choice *choice);
+/* What a model that pools has made of the prompt, or NULL if that is less than `count` values. */
+const float *choice_vector(const Choice *choice, size_t count);

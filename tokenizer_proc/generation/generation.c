@@ -309,6 +309,8 @@ static void describe(void *context, Pb__Submit *submit, Arena *arena)
 
     submit->prompt = prompt->tokens.items;
     submit->n_prompt = prompt->tokens.count;
+    submit->media = prompt->media.items;
+    submit->n_media = prompt->media.count;
     submit->max_new_tokens = prompt->parameters.max_new_tokens;
     submit->sampling = sampling;
     submit->scoring = scoring->outputs || scoring->has_prompt_start || scoring->hidden_states ? scoring : NULL;

@@ -17,6 +17,12 @@ Prompt prompt_default(void)
                     .replica = -1};
 }
 
+void prompt_ask_for_vector(Prompt *prompt)
+{
+    prompt->parameters.max_new_tokens = 0;
+    prompt->scoring.hidden_states = PB__SCORING__HIDDEN_STATES__POOLED;
+}
+
 Text request_random_id(Arena *arena, const char *prefix, int digits)
 {
     unsigned long long bits[2];
@@ -37,6 +43,8 @@ Request request_probe(const ServedModel *model, Arena *arena)
         prompt->tokens = (TokenList){ARENA_NEW(arena, int32_t), 1};
         prompt->parameters.max_new_tokens = 1;
         prompt->parameters.sampling.temperature = 0;
+        if (model->config.encoder.pooling.pooling)
+            prompt_ask_for_vector(prompt);
         prompt->cache_salt = request.id;
         prompt->replica = i;
     }
@@ -59,12 +67,13 @@ static bool fit_lengths(Prompt *prompt, const ServedModel *model, Error *error)
 {
     Parameters *parameters = &prompt->parameters;
     bool may_cut = model->options->allow_auto_truncate;
+    size_t most = (size_t)model->request_tokens_max - !model->config.encoder.pooling.pooling; /* room for a new token */
     if (prompt->tokens.count == 0)
         return error_set(error, ERROR_BAD_REQUEST, "The prompt is empty: it has no tokens.");
-    if (prompt->tokens.count >= (size_t)model->request_tokens_max) {
-        if (!may_cut)
+    if (prompt->tokens.count > most) {
+        if (!may_cut || prompt->media.count > 0)
             return refuse_input(model, prompt->tokens.count, error);
-        prompt->tokens.count = model->request_tokens_max - 1;
+        prompt->tokens.count = most;
     }
 
     int32_t room = model->request_tokens_max - (int32_t)prompt->tokens.count;
@@ -122,7 +131,10 @@ static size_t submitted_bytes(const Prompt *prompt)
     const Parameters *parameters = &prompt->parameters;
     const Pb__Sampling *sampling = &parameters->sampling;
     size_t words = prompt->tokens.count + sampling->n_stop_tokens + 2 * sampling->n_bias_tokens;
-    return words * sizeof(int32_t) + (sampling->grammar ? sampling->grammar->source.len : 0) +
+    size_t media_bytes = 0;
+    for (size_t i = 0; i < prompt->media.count; i++)
+        media_bytes += prompt->media.items[i]->data.len;
+    return words * sizeof(int32_t) + media_bytes + (sampling->grammar ? sampling->grammar->source.len : 0) +
            total_bytes(parameters->stop_strings) + total_bytes(parameters->stop_regexes);
 }
 
@@ -151,10 +163,11 @@ static bool check_totals(const Request *request, const ServedModel *model, Error
         return error_set(error, ERROR_BAD_REQUEST, "The prompts times n make %zu sequences; the limit is %d.",
                          sequences, SEQUENCES_MAX);
     if (bytes > SUBMITTED_BYTES_MAX)
-        return error_set(error, ERROR_BAD_REQUEST,
-                         "The prompts, grammars and stops of all sequences come to %zu MiB; the limit is %d MiB. Split "
-                         "the batch or lower n.",
-                         bytes >> 20, SUBMITTED_BYTES_MAX >> 20);
+        return error_set(
+            error, ERROR_BAD_REQUEST,
+            "The prompts, media, grammars and stops of all sequences come to %zu MiB; the limit is %d MiB. Split "
+            "the batch or lower n.",
+            bytes >> 20, SUBMITTED_BYTES_MAX >> 20);
     if (regexes > STOP_REGEXES_TOTAL_MAX)
         return error_set(error, ERROR_BAD_REQUEST,
                          "stop_regex has %zu entries over all sequences; the limit is %d. Split the batch or lower n.",
@@ -177,10 +190,26 @@ static bool finish_prompt(Prompt *prompt, const ServedModel *model, Arena *arena
     return complete_stop_tokens(&prompt->parameters, model, arena, error);
 }
 
+static bool suits_model(const Prompt *prompt, const ModelConfig *config, Error *error)
+{
+    if (config->encoder.pooling.pooling && prompt->scoring.hidden_states != PB__SCORING__HIDDEN_STATES__POOLED)
+        return error_set(error, ERROR_BAD_REQUEST, "This server runs %s to embed or classify, and does not generate.",
+                         config->architecture);
+    if (config->encoder.structure != STRUCTURE_WHISPER)
+        return true;
+    if (prompt->media.count == 0)
+        return error_set(error, ERROR_BAD_REQUEST,
+                         "%s needs a recording, at /v1/audio/transcriptions or in /generate's audio_data.",
+                         config->architecture);
+    return prompt->parameters.sampling.repetition_penalty == 1 ||
+           error_set(error, ERROR_UNSUPPORTED, "repetition_penalty is not supported with audio.");
+}
+
 bool request_finish(Request *request, const ServedModel *model, Arena *arena, Error *error)
 {
     for (size_t i = 0; i < request->prompt_count; i++)
-        if (!finish_prompt(&request->prompts[i], model, arena, error))
+        if ((!request->is_probe && !suits_model(&request->prompts[i], &model->config, error)) ||
+            !finish_prompt(&request->prompts[i], model, arena, error))
             return request->prompt_count > 1 && error_prefix(error, "Prompt %zu", i);
     if (!request->id.length)
         request->id = request_random_id(arena, "", 32);

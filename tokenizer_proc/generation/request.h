@@ -17,6 +17,11 @@ typedef struct {
 } TextList;
 
 typedef struct {
+    Pb__Media **items;
+    size_t count;
+} MediaList;
+
+typedef struct {
     Pb__Sampling sampling; /* less the seed and the stop tokens, which are made from what follows */
     bool has_seed;
     uint64_t seed;
@@ -35,6 +40,7 @@ typedef struct {
 
 typedef struct {
     TokenList tokens;
+    MediaList media;
     Parameters parameters;
     Pb__Scoring scoring;
     Text id; /* the client's name for this prompt; if empty, it is named after the request */
@@ -61,6 +67,8 @@ typedef struct {
 
 /* Plain sampling of one choice, to the end of the context. */
 Prompt prompt_default(void);
+/* Makes it a prompt of a model that pools, which generates nothing. */
+void prompt_ask_for_vector(Prompt *prompt);
 
 /* `prefix` and as many random hexadecimal digits, at most 32. */
 Text request_random_id(Arena *arena, const char *prefix, int digits);

@@ -148,8 +148,10 @@ static bool write_variables(JsonWriter *writer, const ChatTemplate *chat_templat
     json_write_value(writer, "tools", json_count(conversation->tools) ? conversation->tools : NULL);
     bool continues = conversation->continue_final_message;
     json_write_bool(writer, "add_generation_prompt", conversation->add_generation_prompt && !continues);
-    bool ok = messages_write(writer, conversation->messages, &variant->style,
-                             continues ? TEXT(CONTINUATION_ENDING) : TEXT(""), error);
+    MessageStyle style = variant->style;
+    style.takes_images = conversation->takes_images;
+    bool ok =
+        messages_write(writer, conversation->messages, &style, continues ? TEXT(CONTINUATION_ENDING) : TEXT(""), error);
     json_end_object(writer);
     return ok;
 }

@@ -36,6 +36,7 @@ typedef struct {
     const Json *tools;     /* an array, or NULL */
     const Json *kwargs;    /* chat_template_kwargs: an object, or NULL */
     Text reasoning_effort; /* when not empty, also the default of `thinking` and `enable_thinking` */
+    bool takes_images;     /* a content may then have image_url parts too */
     bool add_generation_prompt;
     bool continue_final_message; /* the prompt ends with the last message's text; wins over add_generation_prompt */
 } Conversation;

@@ -45,7 +45,7 @@ static bool append_part(TextBuffer *text, const Json *part, Error *error)
         return true;
     }
     if (type.length && !text_is(type, "text"))
-        return error_set(error, ERROR_BAD_REQUEST, "Only text is supported, not content of the type \"%.*s\".",
+        return error_set(error, ERROR_BAD_REQUEST, "This model takes no content of the type \"%.*s\".",
                          TEXT_ARGUMENTS(type));
     return error_set(error, ERROR_BAD_REQUEST, "A content part needs a string in \"text\".");
 }
@@ -82,6 +82,55 @@ static void write_content(JsonWriter *writer, Text text, bool has_calls, const M
     } else {
         json_write_text(writer, "content", text);
     }
+}
+
+static bool is_image(const Json *part)
+{
+    return text_is(json_text(json_get(part, "type")), "image_url");
+}
+
+static bool has_images(const Json *content)
+{
+    for (size_t i = 0; i < json_count(content); i++)
+        if (is_image(json_at(content, i)))
+            return true;
+    return false;
+}
+
+static bool write_parts(JsonWriter *writer, const Json *content, Text ending, Error *error)
+{
+    size_t count = json_count(content);
+    bool ok = !ending.length || !is_image(json_at(content, count - 1)) ||
+              error_set(error, ERROR_BAD_REQUEST, "A message that is to be continued must end with text.");
+    json_begin_array(writer, "content");
+    for (size_t i = 0; ok && i < count; i++) {
+        const Json *part = json_at(content, i);
+        json_begin_object(writer, NULL);
+        json_write_string(writer, "type", is_image(part) ? "image" : "text");
+        if (!is_image(part)) {
+            TextBuffer text = {0};
+            ok = append_part(&text, part, error);
+            text_buffer_append(&text, i + 1 == count ? ending : TEXT(""));
+            json_write_text(writer, "text", text_buffer_view(&text));
+            text_buffer_release(&text);
+        }
+        json_end_object(writer);
+    }
+    json_end_array(writer);
+    return ok;
+}
+
+static bool convert_content(JsonWriter *writer, const Json *content, bool has_calls, const MessageStyle *style,
+                            Text ending, Error *error)
+{
+    if (style->takes_images && has_images(content))
+        return write_parts(writer, content, ending, error);
+    TextBuffer text = {0};
+    bool ok = append_content(&text, content, error);
+    text_buffer_append(&text, ending);
+    write_content(writer, text_buffer_view(&text), has_calls, style);
+    text_buffer_release(&text);
+    return ok;
 }
 
 /* Clients send back null for what a reply lacked, but templates test for the key. */
@@ -154,16 +203,9 @@ static bool write_message(JsonWriter *writer, const Json *message, const Message
     if (json_kind(message) != JSON_OBJECT)
         return error_set(error, ERROR_BAD_REQUEST, "A message must be an object, not %s.", json_kind_name(message));
     const Json *calls = json_get(message, "tool_calls");
-    TextBuffer text = {0};
     json_begin_object(writer, NULL);
-    bool ok = write_role(writer, message, style, error) && append_content(&text, json_get(message, "content"), error);
-    text_buffer_append(&text, ending);
-    write_content(writer, text_buffer_view(&text), json_count(calls) > 0, style);
-    /* Beside calls, such a template takes content or thinking, and refuses both. */
-    const Json *reasoning = json_get(message, "reasoning_content");
-    if (style->reads_thinking && reasoning && !json_get(message, "thinking") && !(json_count(calls) && text.length))
-        json_write_value(writer, "thinking", reasoning);
-    text_buffer_release(&text);
+    bool ok = write_role(writer, message, style, error) &&
+              convert_content(writer, json_get(message, "content"), json_count(calls) > 0, style, ending, error);
     for (JsonMember member = {0}; json_next_member(message, &member);)
         if (strcmp(member.key, "role") != 0 && strcmp(member.key, "content") != 0 &&
             strcmp(member.key, "tool_calls") != 0)

@@ -12,6 +12,7 @@ typedef struct {
     bool arguments_as_text; /* a tool call's arguments are JSON in a string, and not an object */
     bool short_ids;         /* a tool call's id has nine characters, as Mistral's templates insist */
     bool reads_thinking;    /* as gpt-oss's does, in place of reasoning_content */
+    bool takes_images; /* up to the model: a message with one keeps its parts apart, and each image becomes a mark */
 } MessageStyle;
 
 /* Finds the style by rendering sample conversations. `source` is borrowed. */

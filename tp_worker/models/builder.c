@@ -131,6 +131,11 @@ WeightSlice *declare_stacked_slice(Builder *b, const char *name, Share rows, Sha
     return slice;
 }
 
+void declare_bias(Builder *b, const char *name, Share values, const Tensor *target, int32_t offset)
+{
+    add_vector_slice(b, scoped(b, name, ".bias"), values, target, offset);
+}
+
 const Tensor *declare_wide_vector(Builder *b, const char *name, Share values)
 {
     const Tensor *vector = declare_tensor(b, DTYPE_F32, 1, values.padded);
@@ -178,7 +183,7 @@ Linear declare_stacked(Builder *b, const char *label, const Projection *projecti
     for (const Projection *part = projections; part < projections + count; part++) {
         add_slice(b, scoped(b, part->name, ".weight"), part->outputs, share_all(inputs), linear.weight, row);
         if (has_bias)
-            add_vector_slice(b, scoped(b, part->name, ".bias"), part->outputs, linear.bias, row);
+            declare_bias(b, part->name, part->outputs, linear.bias, row);
         row += part->outputs.padded;
     }
     return linear;
@@ -191,7 +196,7 @@ Linear declare_partial(Builder *b, const char *name, int32_t outputs, Share inpu
     if (has_bias) {
         /* The sum over the ranks must hold the bias once. */
         Share values = {outputs, {0, b->rank == 0 ? outputs : 0}, outputs};
-        add_vector_slice(b, scoped(b, name, ".bias"), values, linear.bias, 0);
+        declare_bias(b, name, values, linear.bias, 0);
     }
     return linear;
 }
@@ -228,7 +233,7 @@ static const Tensor *wide_activation(Builder *b, int32_t width)
     return program_activation(b->model->program, DTYPE_F32, width);
 }
 
-static const Tensor *add_constant(Builder *b, const float *values, int32_t count)
+const Tensor *add_constant(Builder *b, const float *values, int32_t count)
 {
     Manifest *manifest = &b->model->manifest;
     Tensor *tensor = program_tensor(b->model->program, DTYPE_F32, 1, count);
@@ -290,6 +295,10 @@ const Tensor *look_up_tokens(Builder *b, Vocabulary vocabulary)
 Stream embed(Builder *b, Vocabulary vocabulary, Norm next_norm)
 {
     const Tensor *rows = look_up_tokens(b, vocabulary);
+    const Tensor *images = b->model->inputs.media_rows;
+    if (images)
+        add(b, (Op){OP_TAKE_ROWS, "place_images",
+                    .take_rows = {images, ROW_NOTE(b, media_row), .mode = TAKE_OVERLAY, .out = rows}});
     Stream stream = {.residual = wide_activation(b, rows->columns)};
     add(b, (Op){OP_ADD_NORM, "embed",
                 .add_norm = {rows, .starts_residual = true, .update = advance(b, &stream, next_norm)}});
@@ -437,7 +446,7 @@ static const Tensor *add_pool_of(Builder *b, DType dtype, int32_t token_values, 
     return pool;
 }
 
-static const Tensor *add_pool(Builder *b, DType dtype, int32_t token_values)
+const Tensor *add_pool(Builder *b, DType dtype, int32_t token_values)
 {
     return add_pool_of(b, dtype, token_values, false);
 }
@@ -498,7 +507,7 @@ const Tensor *project_logits(Builder *b, const Tensor *hidden, Vocabulary vocabu
     return logits;
 }
 
-void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
+const Tensor *select_rows(Builder *b, Stream stream, Norm final_norm)
 {
     program_begin_head(b->model->program, b->placement.limits.logit_rows);
     const Tensor *hidden = activation(b, stream.residual->columns);
@@ -506,7 +515,11 @@ void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
                 .select_rows = {stream.residual, final_norm.weight, final_norm.epsilon, hidden}});
     program_keep(b->model->program, hidden);
     b->model->hidden_states = hidden;
+    return hidden;
+}
 
-    const Tensor *logits = project_logits(b, hidden, vocabulary);
+void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
+{
+    const Tensor *logits = project_logits(b, select_rows(b, stream, final_norm), vocabulary);
     add(b, (Op){OP_SAMPLE, "sample", .sample = {logits, vocabulary.tokens.whole}});
 }

@@ -83,6 +83,8 @@ void declare_slice(Builder *b, const char *name, Share rows, Share columns, cons
 /* A slice of the tensor NAME, which stacks the experts. The caller says which expert, and may stride the rows. */
 WeightSlice *declare_stacked_slice(Builder *b, const char *name, Share rows, Share columns, const Tensor *target,
                                    int32_t target_row);
+/* Some of NAME.bias, which go into `target`. */
+void declare_bias(Builder *b, const char *name, Share values, const Tensor *target, int32_t offset);
 /* A share of the stored vector NAME, as f32. */
 const Tensor *declare_wide_vector(Builder *b, const char *name, Share values);
 /* The checkpoint may hold tensors in this scope, which are left unread. */
@@ -97,6 +99,9 @@ Linear declare_stacked(Builder *b, const char *label, const Projection *projecti
 /* Row-parallel: each rank multiplies a share of the inputs, and yields a partial sum. */
 Linear declare_partial(Builder *b, const char *name, int32_t outputs, Share inputs, bool has_bias);
 Vocabulary declare_vocabulary(Builder *b, const char *name, const char *tied_name, int32_t size, int32_t width);
+
+const Tensor *add_constant(Builder *b, const float *values, int32_t count);
+const Tensor *add_pool(Builder *b, DType dtype, int32_t token_values);
 
 /* Starts the forward pass. Returns the angles that `attend` takes. */
 const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencies, float amplitude);
@@ -130,5 +135,6 @@ const Tensor *attend_latent(Builder *b, LatentAttentionOp attention);
 const Tensor *index_tokens(Builder *b, IndexTokensOp indexer, int32_t chosen_tokens);
 /* Every rank gets all of the logits. */
 const Tensor *project_logits(Builder *b, const Tensor *hidden, Vocabulary vocabulary);
-/* The head. */
+/* The head: all of it, or for a model that embeds only its start, which leaves Model.hidden_states. */
+const Tensor *select_rows(Builder *b, Stream stream, Norm final_norm);
 void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary);

@@ -3,8 +3,11 @@
 #include "common/limits.h"
 #include "common/log.h"
 #include "dp_attention/overlap.h"
+#include "tp_worker/models/bert.h"
 #include "tp_worker/models/decoder.h"
 #include "tp_worker/models/quantizing.h"
+#include "tp_worker/models/vision.h"
+#include "tp_worker/models/whisper.h"
 
 /* Widths can be padded, so only whole heads restrict a split. KV heads are divided, or else replicated. */
 static bool can_split(const ModelConfig *config, int32_t rank_count)
@@ -29,13 +32,25 @@ bool model_check_split(const ModelConfig *config, int32_t rank_count, int32_t sh
     return false;
 }
 
+static void record_structure(Builder *b, const ModelConfig *config)
+{
+    if (encoder_reads_images(&config->encoder))
+        vision_record(b, config);
+    if (encoder_is_bidirectional(&config->encoder))
+        bert_record(b, config);
+    else if (config->encoder.structure == STRUCTURE_WHISPER)
+        whisper_record(b, config);
+    else
+        decoder_record(b, config);
+}
+
 void model_record(Model *model, const ModelConfig *config, const ModelPlacement *placement)
 {
     *model = (Model){.program = program_create(placement->limits.rows), .manifest.quantization = config->quantization};
     Builder builder = {.model = model, .placement = *placement, .dtype = config->dtype};
     builder_start(&builder);
     CHECK(can_split(config, builder.rank_count));
-    decoder_record(&builder, config);
+    record_structure(&builder, config);
     model_quantize(model);
     if (placement->splits_steps) {
         model->second_half_row = program_split(model->program);
@@ -46,6 +61,7 @@ void model_record(Model *model, const ModelConfig *config, const ModelPlacement 
 void model_release(Model *model)
 {
     program_destroy(model->program);
+    program_destroy(model->inputs.tower);
     manifest_release(&model->manifest);
     free(model->kv_pools.items);
     free(model->window_pools.items);

@@ -7,6 +7,7 @@
 #include "kernels/backend.h"
 #include "kernels/program.h"
 #include "tp_worker/models/adapter_sites.h"
+#include "tp_worker/models/notes.h"
 #include "tp_worker/weights/manifest.h"
 
 enum {
@@ -38,6 +39,7 @@ typedef struct {
 typedef struct {
     Program *program;
     Manifest manifest;
+    ModelInputs inputs;
     AdapterSites adapters;
     ARRAY(Tensor *) kv_pools;     /* a row is a page; they have no rows until the pool is sized */
     ARRAY(Tensor *) window_pools; /* likewise, for sliding layers with pages of their own */

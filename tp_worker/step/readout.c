@@ -95,7 +95,9 @@ static void consider_row(Readout *readout, const PlannedSequence *sequence, int3
                      .token = draws ? TOKEN_DRAW : MAX(next, 0),
                      .is_scored = draws ? sampler->scores_outputs : scores_known,
                      .keeps_hidden_state = sampler->hidden_states == PB__SCORING__HIDDEN_STATES__ALL ||
-                                           (draws && sampler->hidden_states == PB__SCORING__HIDDEN_STATES__LAST),
+                                           (draws && sampler->hidden_states == PB__SCORING__HIDDEN_STATES__LAST) ||
+                                           (position + 1 == sampler->rule.prompt_tokens &&
+                                            sampler->hidden_states == PB__SCORING__HIDDEN_STATES__POOLED),
                      .guesses = sequence->guesses,
                      .node = sequence->guesses ? offset : 0,
                      .node_count = sequence->guesses ? sequence->row_count : 1,

@@ -224,6 +224,7 @@ static bool launch(Runner *runner, const Pb__Step *step, Error *error)
     flight->traced = (TracedStep){step->number, plan.counts, start_ns};
     flight->is_traced = trace_is_on(runner->config.trace);
     return (!flight->is_traced || backend->place_fence(backend, flight->start_fence, error)) &&
+           (!runner->config.feeder || feeder_feed(runner->config.feeder, step, &plan, error)) &&
            speculator_guess(speculator, &plan, error) &&
            (!has_work || queue_step(runner, flight, step->header, is_split ? halves : &plan, start_ns, error)) &&
            speculator_finish(speculator, &plan, error) && backend->place_fence(backend, flight->end_fence, error);

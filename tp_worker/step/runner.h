@@ -4,6 +4,7 @@
 #pragma once
 
 #include "dp_attention/layout.h"
+#include "tp_worker/feed/feeder.h"
 #include "tp_worker/models/model.h"
 #include "tp_worker/speculate/speculator.h"
 #include "tp_worker/step/buffers.h"
@@ -17,6 +18,7 @@ typedef struct {
     Backend *backend;
     const Model *model;
     const StepBuffers *buffers;
+    Feeder *feeder; /* or NULL */
     Trace *trace;
     SamplerContext sampling;
     int32_t page_count;

@@ -47,7 +47,9 @@ static void add_biases(Sampler *sampler, const Pb__Sampling *sampling, bool on_s
 static bool set_biases(Sampler *sampler, const Pb__Sampling *sampling, int32_t vocabulary_size, Error *error)
 {
     if (!check_tokens("biased tokens", sampling->bias_tokens, sampling->n_bias_tokens, LOGIT_BIASES_MAX,
-                      vocabulary_size, error))
+                      vocabulary_size, error) ||
+        !check_tokens("banned tokens", sampling->early_bans, sampling->n_early_bans,
+                      LOGIT_BIASES_MAX - sampling->n_bias_tokens, vocabulary_size, error))
         return false;
     if (sampling->n_bias_values != sampling->n_bias_tokens || sampling->n_stop_tokens > STOP_TOKENS_MAX)
         return error_set(error, ERROR_BAD_REQUEST, "There are %zu biases for %zu tokens, and %zu stop tokens.",
@@ -55,6 +57,12 @@ static bool set_biases(Sampler *sampler, const Pb__Sampling *sampling, int32_t v
     for (size_t i = 0; sampling->min_new_tokens > 0 && i < sampling->n_stop_tokens; i++) {
         int32_t token = sampling->stop_tokens[i];
         if (token >= 0 && token < vocabulary_size && !contains(sampling->stop_tokens, i, token))
+            array_push(&sampler->biases, (TokenValue){token, -INFINITY});
+    }
+    for (size_t i = 0; sampling->min_new_tokens > 0 && i < sampling->n_early_bans; i++) {
+        int32_t token = sampling->early_bans[i];
+        if (!contains(sampling->stop_tokens, sampling->n_stop_tokens, token) &&
+            !contains(sampling->bias_tokens, sampling->n_bias_tokens, token))
             array_push(&sampler->biases, (TokenValue){token, -INFINITY});
     }
     sampler->ban_count = (int32_t)sampler->biases.count;

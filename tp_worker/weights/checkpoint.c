@@ -18,7 +18,8 @@ typedef struct {
 
 struct Checkpoint {
     ARRAY(SafetensorsFile *) files;
-    ARRAY(Entry) entries; /* sorted by name */
+    ARRAY(Entry) entries;     /* sorted by name */
+    const Manifest *manifest; /* while it is being matched */
     const StoredTensor **sources;
     PackedMatrix *packed_sources;
 };
@@ -127,9 +128,23 @@ const StoredTensor *checkpoint_find(const Checkpoint *checkpoint, const char *na
     return entry ? entry->tensor : NULL;
 }
 
+static Entry *find_alias(const Checkpoint *checkpoint, const char *name, NameAlias alias)
+{
+    const char *part = strstr(name, alias.part);
+    if (!part)
+        return NULL;
+    char *stored = string_format("%.*s%s%s", (int)(part - name), name, alias.stored, part + strlen(alias.part));
+    Entry *entry = find_entry(checkpoint, stored);
+    free(stored);
+    return entry;
+}
+
 static const StoredTensor *claim(void *context, const char *name)
 {
-    Entry *entry = find_entry(context, name);
+    const Checkpoint *checkpoint = context;
+    Entry *entry = find_entry(checkpoint, name);
+    for (size_t i = 0; !entry && i < checkpoint->manifest->aliases.count; i++)
+        entry = find_alias(checkpoint, name, checkpoint->manifest->aliases.items[i]);
     if (!entry)
         return NULL;
     entry->is_wanted = true;
@@ -152,6 +167,9 @@ static bool check_source(const WeightSlice *slice, const StoredTensor *source, E
             "%s: The tensor %s is stored as %s. It should be BF16, F16 or F32, or else a matrix that config.json's "
             "quantization_config describes.",
             source->file->path, source->name, source->format);
+    if (slice->is_convolution && source->dimension_count > 2 && source->shape[0] == slice->stored_rows &&
+        source->bytes == (uint64_t)slice->stored_rows * slice->stored_columns * dtype_bytes(source->dtype))
+        return true;
     int64_t plain[] = {slice->stored_rows, slice->stored_columns};
     int64_t stacked[] = {slice->stacked_experts, slice->is_vector ? slice->stored_rows : slice->stored_columns,
                          slice->stored_rows};
@@ -185,6 +203,7 @@ static bool check_scale(const StoredTensor *source, Error *error)
 
 static bool match_slices(Checkpoint *checkpoint, const char *folder, const Manifest *manifest, Error *error)
 {
+    checkpoint->manifest = manifest;
     checkpoint->sources = NEW_ARRAY(const StoredTensor *, manifest->slices.count);
     checkpoint->packed_sources = NEW_ARRAY(PackedMatrix, manifest->slices.count);
     for (size_t i = 0; i < manifest->slices.count; i++) {

@@ -8,6 +8,7 @@ void manifest_release(Manifest *manifest)
     arena_release(&manifest->arena);
     free(manifest->weights.items);
     free(manifest->slices.items);
+    free(manifest->aliases.items);
     free(manifest->unused_prefixes.items);
 }
 

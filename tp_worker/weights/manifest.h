@@ -17,6 +17,7 @@ typedef struct {
     const char *name;
     const char *tied_name; /* stands in when `name` is absent, and is otherwise skipped; or NULL */
     bool is_vector;
+    bool is_convolution;    /* its columns are stored as several dimensions */
     bool is_ranks_own;      /* other ranks may have no slice in its place */
     bool is_optional_scale; /* one positive number; without it, the target keeps its constant */
     int32_t stored_rows;
@@ -42,12 +43,19 @@ typedef struct {
     bool is_head;
 } Weight;
 
+/* A weight that is not stored under its name may be stored with `stored` in place of that name's first `part`. */
+typedef struct {
+    const char *part;
+    const char *stored;
+} NameAlias;
+
 /* Empty when zeroed. */
 typedef struct {
     Arena arena; /* names and constants */
     ARRAY(Weight) weights;
     ARRAY(WeightSlice) slices;
     ARRAY(const char *) unused_prefixes; /* of the names of stored tensors that are expected, and not wanted */
+    ARRAY(NameAlias) aliases;
     QuantizationConfig quantization;
 } Manifest;
 
