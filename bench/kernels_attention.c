@@ -10,6 +10,9 @@
 
 enum {
     PAGE_TOKENS = 64,
+    MARKER_TOKEN = 1,
+    INDEX_HEADS = 64,
+    INDEX_WIDTH = 128,
 };
 
 typedef struct {
@@ -39,6 +42,10 @@ typedef struct {
     Sequences kinds[2];    /* short ones first */
     int32_t shared_tokens; /* of all the first kind's lengths */
     bool times_plan;
+    const char *backend; /* in place of --attention-backend */
+    int32_t window_tokens;
+    int32_t document_tokens; /* masks a lone prompt, as documents of this length */
+    int32_t chosen_tokens;   /* by DeepSeek-V3.2's indexer, whose time counts too */
 } Workload;
 
 static const Workload WORKLOADS[] = {
@@ -77,6 +84,24 @@ static const Workload LATENT_WORKLOADS[] = {
     {.name = "plan 1 x 640", .kinds = {{1, 1, 640, 640}}, .times_plan = true},
 };
 
+/* For the last model of each list. */
+static const Workload VARIANT_WORKLOADS[] = {
+    {.name = "window 1024, decode 64 x 4096", .kinds = {{64, 1, 4096, 4096}}, .window_tokens = 1024},
+    {.name = "window 1024, decode 64 x 32768", .kinds = {{64, 1, 32768, 32768}}, .window_tokens = 1024},
+    {.name = "flex decode 256 x 1024", .kinds = {{256, 1, 1024, 1024}}, .backend = "flex_attention"},
+    {.name = "flex prefill 1 x 8192", .kinds = {{1, 8192, 8192, 8192}}, .backend = "flex_attention"},
+    {.name = "flex 8192 in documents of 8192", .kinds = {{1, 8192, 8192, 8192}}, .document_tokens = 8192},
+    {.name = "flex 8192 in documents of 2048", .kinds = {{1, 8192, 8192, 8192}}, .document_tokens = 2048},
+    {.name = "flex 8192 in documents of 512", .kinds = {{1, 8192, 8192, 8192}}, .document_tokens = 512},
+};
+
+static const Workload SPARSE_WORKLOADS[] = {
+    {.name = "at 64k, dense decode 32", .kinds = {{32, 1, 65536, 65536}}},
+    {.name = "at 64k, sparse decode 32", .kinds = {{32, 1, 65536, 65536}}, .chosen_tokens = 2048},
+    {.name = "at 64k, dense prefill 1024", .kinds = {{1, 1024, 65536, 65536}}},
+    {.name = "at 64k, sparse prefill 1024", .kinds = {{1, 1024, 65536, 65536}}, .chosen_tokens = 2048},
+};
+
 /* A workload laid out as one step. */
 typedef struct {
     BatchCounts counts;
@@ -89,21 +114,26 @@ typedef struct {
     double visible_pairs; /* of a row and a key */
 } Step;
 
-static void add_sequence(Step *step, int32_t rows, int32_t length, int32_t shared_tokens)
+static void add_sequence(Step *step, const Workload *workload, int32_t rows, int32_t length, int32_t shared_tokens)
 {
     int32_t slot = step->counts.sequences++;
     step->sequences[slot] = (SequenceInput){slot, step->counts.rows, rows, length - rows};
     step->counts.rows += rows;
     step->counts.short_sequences += rows == 1;
     int32_t *table = step->page_table + (size_t)slot * step->limits.pages_per_slot;
-    for (int32_t i = 0; i * PAGE_TOKENS < length; i++)
+    int32_t first_key = workload->window_tokens ? MAX(length - rows + 1 - workload->window_tokens, 0) : 0;
+    for (int32_t i = first_key / PAGE_TOKENS; i * PAGE_TOKENS < length; i++)
         table[i] = i * PAGE_TOKENS < shared_tokens ? 1 + i : step->pages++;
     if (rows > 1) {
         step->shape.long_pages += DIVIDE_UP(length, PAGE_TOKENS);
         step->shape.long_pairs += (int64_t)rows * length;
     }
-    step->kv_tokens += length - shared_tokens;
-    step->visible_pairs += rows * (length - (rows - 1) / 2.0);
+    double pairs = rows * (length - first_key - (rows - 1) / 2.0),
+           chosen_pairs = (double)rows * workload->chosen_tokens;
+    if (workload->document_tokens)
+        pairs = rows * (workload->document_tokens + 1) / 2.0;
+    step->kv_tokens += workload->chosen_tokens ? MIN(chosen_pairs, length) : length - first_key - shared_tokens;
+    step->visible_pairs += workload->chosen_tokens ? chosen_pairs : pairs;
 }
 
 static Step lay_out(const Workload *workload, Arena *arena)
@@ -122,7 +152,8 @@ static Step lay_out(const Workload *workload, Arena *arena)
     step.page_table = ARENA_ARRAY(arena, int32_t, (size_t)step.limits.slots * step.limits.pages_per_slot);
     for (const Sequences *kind = kinds; kind < kinds + COUNT_OF(workload->kinds); kind++)
         for (int32_t i = 0; i < kind->count; i++)
-            add_sequence(&step, kind->rows, kind->shortest + (kind->longest - kind->shortest) * i / kind->count,
+            add_sequence(&step, workload, kind->rows,
+                         kind->shortest + (kind->longest - kind->shortest) * i / kind->count,
                          kind == kinds ? workload->shared_tokens : 0);
     step.shape.rows = step.counts.rows;
     step.shape.has_short = step.counts.short_sequences > 0;
@@ -144,6 +175,9 @@ static const StepInput *store_input(KernelRig *rig, const Step *step, const Work
     if (counts->prefix_groups)
         *(PrefixGroup *)(sequences + counts->sequences) =
             (PrefixGroup){0, workload->kinds[0].count, workload->shared_tokens / PAGE_TOKENS};
+    int32_t *tokens = (int32_t *)((PrefixGroup *)(sequences + counts->sequences) + counts->prefix_groups);
+    for (int32_t row = 0; workload->document_tokens && row < counts->rows; row += workload->document_tokens)
+        tokens[row + workload->document_tokens - 1] = MARKER_TOKEN;
     return kernel_rig_memory(rig, input, bytes);
 }
 
@@ -199,6 +233,31 @@ static Op describe_latent(KernelRig *rig, AttentionSpec spec, const Tensor *angl
     return (Op){OP_LATENT_ATTENTION, "attention", .latent_attention = op};
 }
 
+static Op describe_mask(KernelRig *rig, const Step *step)
+{
+    BlockMaskOp op = {MASK_DOCUMENT, MARKER_TOKEN, kernel_rig_tensor(rig, DTYPE_F32, step->pages, PAGE_TOKENS, 0),
+                      kernel_rig_tensor(rig, DTYPE_F32, step->counts.rows, 2 * step->limits.pages_per_slot, 0)};
+    return (Op){OP_BLOCK_MASK, "mask", .block_mask = op};
+}
+
+static Op describe_indexer(KernelRig *rig, const Step *step, int32_t chosen_tokens, DType dtype, const Tensor *angles)
+{
+    DType activation = kernel_rig_activation_dtype(rig);
+    int32_t rows = step->counts.rows;
+    IndexTokensOp op = {
+        .queries = kernel_rig_tensor(rig, activation, rows, INDEX_HEADS * INDEX_WIDTH, 1),
+        .keys = kernel_rig_tensor(rig, activation, rows, INDEX_WIDTH, 1),
+        .head_weights = kernel_rig_tensor(rig, DTYPE_F32, rows, INDEX_HEADS, 1),
+        .key_norm = kernel_rig_tensor(rig, DTYPE_F32, 1, INDEX_WIDTH, 1),
+        .key_bias = kernel_rig_tensor(rig, DTYPE_F32, 1, INDEX_WIDTH, 1),
+        .norm_epsilon = 1e-6F,
+        .rope_angles = angles,
+        .pool = kernel_rig_tensor(rig, dtype, step->pages, PAGE_TOKENS * INDEX_WIDTH, 1),
+        .out = kernel_rig_tensor(rig, DTYPE_F32, rows, chosen_tokens, 0),
+    };
+    return (Op){OP_INDEX_TOKENS, "indexer", .index_tokens = op};
+}
+
 static int32_t token_values(const AttentionSpec *spec)
 {
     return spec->latent.width ? latent_entry_width(spec) : 2 * spec->kv_heads * spec->head_width;
@@ -235,24 +294,42 @@ static void measure(KernelRig *rig, const Heads *heads, const Workload *workload
     Batch batch = store_batch(rig, &step, store_input(rig, &step, workload, arena));
     float scale = 1 / sqrtf((float)(heads->width + heads->latent.key_width));
     AttentionSpec spec = {heads->query_heads, heads->kv_heads, heads->width, scale, dtype, .latent = heads->latent};
+    spec.window_tokens = workload->window_tokens;
+    spec.mask = workload->document_tokens ? MASK_DOCUMENT : MASK_CAUSAL;
     const Tensor *angles = kernel_rig_tensor(rig, DTYPE_F32, step.counts.rows, heads->width, 0);
     const Tensor *frequencies = kernel_rig_tensor(rig, DTYPE_F32, 1, heads->width / 2, 1);
-    const Op attention =
+    Op attention =
         spec.latent.width ? describe_latent(rig, spec, angles) : describe_grouped(rig, spec, heads->normed, angles);
     const Op plan = {OP_PLAN_ATTENTION, "plan", .plan_attention = spec};
-    const Op setup[] = {
+    Op setup[4] = {
         {.kind = OP_BEGIN_STEP, .label = "begin"},
         plan,
-        {OP_ROPE_ANGLES, "angles", .rope_angles = {frequencies, 1, angles}},
+        {OP_ROPE_ANGLES, "angles", .rope_angles = {frequencies, 1, .out = angles}},
     };
+    size_t setup_count = 3;
+    if (workload->document_tokens) {
+        setup[setup_count] = describe_mask(rig, &step);
+        attention.attention.block_mask = setup[setup_count++].block_mask.out;
+    } else if (workload->times_plan) {
+        /* A plan is for the backend that a layer has picked. */
+        setup[setup_count++] = with_own_memory(rig, attention, &spec, step.pages);
+    }
 
     KernelWork work = workload->times_plan ? (KernelWork){0} : count_work(&spec, &step);
     const Tensor *queries = spec.latent.width ? attention.latent_attention.queries : attention.attention.qkv;
-    int32_t repeats = kernel_rig_repeats(work.bytes + (double)tensor_bytes(queries));
-    Op *timed = ARENA_ARRAY(arena, Op, repeats);
-    for (int32_t i = 0; i < repeats; i++)
-        timed[i] = workload->times_plan ? plan : with_own_memory(rig, attention, &spec, step.pages);
-    kernel_rig_measure(rig, (OpList){setup, COUNT_OF(setup)}, (OpList){timed, repeats}, repeats,
+    double pool_bytes = (double)step.pages * PAGE_TOKENS * token_values(&spec) * (double)dtype_bytes(dtype);
+    int32_t repeats =
+        kernel_rig_repeats((workload->chosen_tokens ? pool_bytes : work.bytes) + (double)tensor_bytes(queries));
+    Op *timed = ARENA_ARRAY(arena, Op, 2 * (size_t)repeats);
+    size_t timed_count = 0;
+    for (int32_t i = 0; i < repeats; i++) {
+        if (workload->chosen_tokens) {
+            timed[timed_count] = describe_indexer(rig, &step, workload->chosen_tokens, dtype, angles);
+            attention.latent_attention.chosen_tokens = timed[timed_count++].index_tokens.out;
+        }
+        timed[timed_count++] = workload->times_plan ? plan : with_own_memory(rig, attention, &spec, step.pages);
+    }
+    kernel_rig_measure(rig, (OpList){setup, setup_count}, (OpList){timed, timed_count}, repeats,
                        &(Launch){.batch = &batch, .shape = step.shape}, work);
 }
 
@@ -263,22 +340,37 @@ static bool run_case(const KernelSettings *settings, const Heads *heads, const W
                            ? arena_format(&arena, "latent %d heads %s", heads->query_heads, workload->name)
                            : arena_format(&arena, "attention %d/%dx%d %s", heads->query_heads, heads->kv_heads,
                                           heads->width, workload->name);
-    KernelRig *rig = kernel_rig_open(settings, name);
+    KernelSettings own = *settings;
+    if (workload->backend)
+        own.backend.attention_backend = workload->backend;
+    KernelRig *rig = kernel_rig_open(&own, name);
     if (rig)
         measure(rig, heads, workload, settings->backend.dtype, &arena);
     arena_release(&arena);
     return !rig || kernel_rig_close(rig, error);
 }
 
+static bool run_cases(const KernelSettings *settings, const Heads *heads, const Workload *workloads, size_t count,
+                      Error *error)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!run_case(settings, heads, &workloads[i], error))
+            return false;
+    return true;
+}
+
 bool bench_attention_kernels(const KernelSettings *settings, Error *error)
 {
     for (size_t model = 0; model < COUNT_OF(MODELS); model++)
-        for (size_t workload = 0; workload < COUNT_OF(WORKLOADS); workload++)
-            if (!run_case(settings, &MODELS[model], &WORKLOADS[workload], error))
-                return false;
+        if (!run_cases(settings, &MODELS[model], WORKLOADS, COUNT_OF(WORKLOADS), error))
+            return false;
     for (size_t model = 0; model < COUNT_OF(LATENT_MODELS); model++)
-        for (size_t workload = 0; workload < COUNT_OF(LATENT_WORKLOADS); workload++)
-            if (!run_case(settings, &LATENT_MODELS[model], &LATENT_WORKLOADS[workload], error))
-                return false;
-    return true;
+        if (!run_cases(settings, &LATENT_MODELS[model], LATENT_WORKLOADS, COUNT_OF(LATENT_WORKLOADS), error))
+            return false;
+    /* The tuned backends, if one is insisted on, lack the variants. */
+    const char *backend = settings->backend.attention_backend;
+    return (backend && (strcmp(backend, "hopper") == 0 || strcmp(backend, "ampere") == 0)) ||
+           (run_cases(settings, &MODELS[COUNT_OF(MODELS) - 1], VARIANT_WORKLOADS, COUNT_OF(VARIANT_WORKLOADS), error) &&
+            run_cases(settings, &LATENT_MODELS[COUNT_OF(LATENT_MODELS) - 1], SPARSE_WORKLOADS,
+                      COUNT_OF(SPARSE_WORKLOADS), error));
 }

@@ -13,10 +13,10 @@ static MaskRule rule_named(const char *wanted)
     return MASK_CAUSAL;
 }
 
-static const char *find_conflict(MaskRule rule, const Options *options, bool has_latent)
+static const char *find_conflict(MaskRule rule, const Options *options, bool has_indexer)
 {
-    if (has_latent)
-        return "a model with latent attention";
+    if (has_indexer)
+        return "a model with sparse attention";
     if (speculation_of(options).kind != SPECULATION_NONE)
         return "--speculative-algorithm";
     if (mask_looks_ahead(rule) && options->enable_two_batch_overlap)
@@ -26,7 +26,7 @@ static const char *find_conflict(MaskRule rule, const Options *options, bool has
     return NULL;
 }
 
-bool mask_config_read(MaskConfig *mask, const Options *options, int32_t vocabulary_size, bool has_latent, Error *error)
+bool mask_config_read(MaskConfig *mask, const Options *options, int32_t vocabulary_size, bool has_indexer, Error *error)
 {
     *mask = (MaskConfig){.rule = rule_named(options->attention_mask)};
     if (mask->rule == MASK_CAUSAL)
@@ -36,7 +36,7 @@ bool mask_config_read(MaskConfig *mask, const Options *options, int32_t vocabula
         return error_set(error, ERROR_BAD_REQUEST,
                          "--attention-mask %s needs --attention-mask-token, the id of its marker, from 0 to %d.",
                          options->attention_mask, vocabulary_size - 1);
-    const char *conflict = find_conflict(mask->rule, options, has_latent);
+    const char *conflict = find_conflict(mask->rule, options, has_indexer);
     return !conflict || error_set(error, ERROR_UNSUPPORTED, "--attention-mask %s does not work with %s.",
                                   options->attention_mask, conflict);
 }

@@ -12,4 +12,5 @@ typedef struct {
 } MaskConfig;
 
 /* Refuses what the rule cannot be combined with. */
-bool mask_config_read(MaskConfig *mask, const Options *options, int32_t vocabulary_size, bool has_latent, Error *error);
+bool mask_config_read(MaskConfig *mask, const Options *options, int32_t vocabulary_size, bool has_indexer,
+                      Error *error);

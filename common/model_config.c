@@ -148,7 +148,7 @@ static bool read_model(ModelConfig *config, const Json *model, const Options *op
            read_dtype(config, model, options->dtype, error) &&
            expert_config_read(&config->experts, model, config->layer_count, config->mlp_width, error) &&
            context_config_read(config, family, model, options->context_length, error) &&
-           mask_config_read(&config->mask, options, config->vocabulary_size, family->has_latent, error) &&
+           mask_config_read(&config->mask, options, config->vocabulary_size, config->indexer.heads > 0, error) &&
            generation_config_read_eos(config, model, family->eos_token, error);
 }
 

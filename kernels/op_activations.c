@@ -75,6 +75,7 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         break;
     case OP_LATENT_ATTENTION:
         visit(visitor, &op->latent_attention.chosen_tokens);
+        visit(visitor, &op->latent_attention.block_mask);
         visit(visitor, &op->latent_attention.queries);
         visit(visitor, &op->latent_attention.latents);
         visit(visitor, &op->latent_attention.rope_angles);

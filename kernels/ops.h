@@ -152,7 +152,7 @@ typedef struct {
     DType kv_dtype;
     LatentSpec latent;
 
-    /* The variants of grouped-query attention. With all of them zero it is plain causal attention. */
+    /* With all of these zero it is plain causal attention. Latent attention takes only the first. */
     MaskRule mask;
     int32_t window_tokens; /* a query sees no key this far behind it, or further */
     bool has_window_pages; /* its pool's pages are in the page table's second half, and only within the window */
@@ -217,7 +217,13 @@ typedef struct {
     const Tensor *out; /* [rows][query_heads * latent.value_width] */
     const Tensor *chosen_tokens; /* from OP_INDEX_TOKENS: a row attends to these alone */
     const Tensor *kv_scales;
+    const Tensor *block_mask; /* as in AttentionOp, and never with chosen tokens */
 } LatentAttentionOp;
+
+static inline bool latent_attention_is_plain(const LatentAttentionOp *op)
+{
+    return op->spec.mask == MASK_CAUSAL && !op->chosen_tokens;
+}
 
 /* Records the segment of each row (see mask_rules.h), and then which of its sequence's tokens the row sees. A sequence
  * that begins at position 0 is taken to be a whole prompt; the rows of any other are offered no later token. */

@@ -58,12 +58,6 @@ static void rotate_and_write_row(const Routines *routines, const AttentionOp *op
     apply_kv_scale(heads, spec->query_heads * width, op->kv_scales, KV_SCALE_KEY);
 }
 
-static uint64_t sift_by_block_mask(const void *words, int32_t first_token)
-{
-    _Static_assert((int)MASK_WORD_TOKENS == ATTEND_BLOCK_TOKENS, "A block has one word of the mask.");
-    return ((const uint64_t *)words)[first_token / MASK_WORD_TOKENS];
-}
-
 static void run_task(const CpuContext *context, const AttentionOp *op, const Batch *batch, const Sequence *sequence,
                      int32_t kv_head, int32_t first_query, int32_t query_count)
 {
@@ -72,16 +66,13 @@ static void run_task(const CpuContext *context, const AttentionOp *op, const Bat
     Query queries[ATTEND_QUERIES];
     for (int32_t i = 0; i < query_count; i++) {
         int32_t row = sequence->first_row + (first_query + i) / group;
-        int32_t head = kv_head * group + (first_query + i) % group, position = batch->row_position[row];
+        int32_t head = kv_head * group + (first_query + i) % group;
         size_t column = (size_t)head * spec->head_width;
         queries[i] = (Query){.query = float_row(op->qkv, row) + column,
                              .out = float_row(op->out, row) + column,
-                             .first_token = spec->window_tokens ? MAX(position + 1 - spec->window_tokens, 0) : 0,
-                             .last_token = mask_looks_ahead(spec->mask) ? sequence->kv_length - 1 : position,
                              .sink = op->sinks ? float_row(op->sinks, 0) + head : NULL,
-                             .sieve = op->block_mask ? sift_by_block_mask : NULL,
-                             .sieve_context = op->block_mask ? float_row(op->block_mask, row) : NULL,
                              .path = batch_row_path(batch, row)};
+        cpu_set_sight(&queries[i], spec, op->block_mask, batch, sequence, row);
     }
     KvHead head = {
         .keys = head_in_page_zero(op, batch, kv_head),

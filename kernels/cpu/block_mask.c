@@ -1,4 +1,4 @@
-/* OP_BLOCK_MASK. */
+/* OP_BLOCK_MASK, and how attention reads it. */
 #include "common/arithmetic.h"
 #include "kernels/cpu/cpu_ops.h"
 
@@ -37,4 +37,20 @@ void cpu_block_mask(const CpuContext *context, const BlockMaskOp *op, const Batc
         for (int32_t offset = 0; offset < sequence->row_count; offset++)
             fill_row(op, &request, sequence, offset);
     }
+}
+
+static uint64_t sift_by_words(const void *words, int32_t first_token)
+{
+    _Static_assert((int)MASK_WORD_TOKENS == ATTEND_BLOCK_TOKENS, "A block has one word of the mask.");
+    return ((const uint64_t *)words)[first_token / MASK_WORD_TOKENS];
+}
+
+void cpu_set_sight(Query *query, const AttentionSpec *spec, const Tensor *block_mask, const Batch *batch,
+                   const Sequence *sequence, int32_t row)
+{
+    int32_t position = batch->row_position[row];
+    query->first_token = spec->window_tokens ? MAX(position + 1 - spec->window_tokens, 0) : 0;
+    query->last_token = mask_looks_ahead(spec->mask) ? sequence->kv_length - 1 : position;
+    query->sieve = block_mask ? sift_by_words : NULL;
+    query->sieve_context = block_mask ? float_row(block_mask, row) : NULL;
 }

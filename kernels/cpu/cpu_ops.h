@@ -53,6 +53,9 @@ size_t cpu_experts_workspace_bytes(const ExpertsOp *op);
 void cpu_experts(const CpuContext *context, const ExpertsOp *op, int32_t rows);
 
 void cpu_block_mask(const CpuContext *context, const BlockMaskOp *op, const Batch *batch);
+/* Fills in which tokens a query of this row sees. */
+void cpu_set_sight(Query *query, const AttentionSpec *spec, const Tensor *block_mask, const Batch *batch,
+                   const Sequence *sequence, int32_t row);
 
 size_t cpu_index_workspace_bytes(const CpuContext *context, const BatchLimits *limits);
 void cpu_index_tokens(const CpuContext *context, const IndexTokensOp *op, const Batch *batch);

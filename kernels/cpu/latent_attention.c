@@ -79,8 +79,8 @@ static void run_task(const CpuContext *context, const LatentAttentionOp *op, con
     for (int32_t i = 0; i < query_count; i++) {
         int32_t row = sequence->first_row + (first_query + i) / spec->query_heads;
         absorb(context->routines, op, row, (first_query + i) % spec->query_heads, scratch->absorbed[i]);
-        queries[i] = (Query){scratch->absorbed[i], scratch->absorbed[i], .last_token = batch->row_position[row],
-                             .path = batch_row_path(batch, row)};
+        queries[i] = (Query){scratch->absorbed[i], scratch->absorbed[i], .path = batch_row_path(batch, row)};
+        cpu_set_sight(&queries[i], spec, op->block_mask, batch, sequence, row);
     }
     KvHead entries = {
         .keys = op->kv->data,

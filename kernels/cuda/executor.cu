@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/attention/tree.cuh"
 #include "kernels/cuda/encoder/encoder.cuh"
+#include "kernels/cuda/flex/flex.cuh"
 #include "kernels/cuda/guess.cuh"
 #include "kernels/cuda/low_rank.cuh"
 #include "kernels/cuda/ops.cuh"
@@ -28,10 +29,10 @@ static bool admit_attention(Executor &executor, const BackendConfig &config, con
     if (dtype_is_fp8(spec.kv_dtype))
         return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend has no 8-bit KV cache.");
     Attention &attention = op.is_draft ? executor.draft_attention : executor.attention;
-    if (!attention_admit(attention, executor.context, config, spec, error))
+    if (!attention_admit(attention, executor.context, config, op, error))
         return false;
     raise_to(op.is_draft ? needs.draft_attention_bytes : needs.attention_bytes, attention_workspace_bytes(attention));
-    if (!executor.has_trees || op.kind == OP_PLAN_ATTENTION)
+    if (!executor.has_trees)
         return true;
     raise_to(needs.tree_bytes, tree_attention_workspace_bytes(op));
     return tree_attention_supports(executor.context, op, error);
@@ -48,17 +49,11 @@ static bool admit_norm(const Tensor *residual, Error *error)
 static bool admit(Executor &executor, const BackendConfig &config, const Op &op, WorkspaceNeeds &needs, Error *error)
 {
     switch (op.kind) {
-    case OP_PLAN_ATTENTION:
-        return admit_attention(executor, config, op, op.plan_attention, needs, error);
     case OP_ATTENTION:
-        if (!attention_is_plain(&op.attention))
-            return error_set(error, ERROR_UNSUPPORTED,
-                             "The CUDA backend has only causal attention with RoPE, and no window, soft cap or sinks.");
         return admit_attention(executor, config, op, op.attention.spec, needs, error);
-    case OP_POINTWISE:
-    case OP_BLOCK_MASK:
     case OP_INDEX_TOKENS:
-        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend cannot run this model's %s.", op.label);
+        raise_to(needs.scratch_bytes, index_scratch_bytes(executor.context));
+        return true;
     case OP_LATENT_ATTENTION:
         return admit_attention(executor, config, op, op.latent_attention.spec, needs, error);
     case OP_ADD_NORM:
@@ -191,8 +186,11 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
     case OP_POOL:
         return run_pool(context, op.pool, step, error);
     case OP_POINTWISE:
+        return run_pointwise(context, op.pointwise, rows, error);
     case OP_BLOCK_MASK:
+        return run_block_mask(context, op.block_mask, step, error);
     case OP_INDEX_TOKENS:
+        return run_index_tokens(context, op.index_tokens, step, executor.scratch, error);
     case OP_KIND_COUNT:
         break;
     }

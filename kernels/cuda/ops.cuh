@@ -10,6 +10,9 @@ bool run_begin_step(const Context &context, const Launch &step, Error *error);
 bool run_rope_angles(const Context &context, const RopeAnglesOp &op, const Launch &step, Error *error);
 bool run_embed(const Context &context, const EmbedOp &op, const Launch &step, Error *error);
 
+/* pointwise.cu */
+bool run_pointwise(const Context &context, const PointwiseOp &op, int rows, Error *error);
+
 /* norm.cu. These finish the norm themselves, and leave Normed.squares alone. */
 bool run_add_norm(const Context &context, const AddNormOp &op, int rows, Error *error);
 bool run_norm(const Context &context, const ResidualUpdate &updated, int rows, Error *error);

@@ -115,13 +115,13 @@ def marked_prompt(length, *markers):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("rule", ["document", "prefix-lm", "spans"])
-def test_mask_rule(serve, checkpoint, finest_dtype, tolerance, rule):
+@pytest.mark.parametrize(("family", "rule"), [("llama", "document"), ("llama", "prefix-lm"), ("deepseek-v2", "spans")])
+def test_mask_rule(serve, checkpoint, finest_dtype, tolerance, family, rule):
     """The pool is too small for all the requests to finish together, so some are preempted and computed again."""
     flags = ("--attention-backend", "flex_attention", "--attention-mask", rule, "--attention-mask-token", MARKER)
     sizes = ("--chunked-prefill-size", 224, "--max-total-tokens", 448, "--page-size", PAGE)
-    server = serve("--dtype", finest_dtype, *flags, *sizes, model=checkpoint("llama"))
-    model = load_reference(checkpoint("llama"))
+    server = serve("--dtype", finest_dtype, *flags, *sizes, model=checkpoint(family))
+    model = load_reference(checkpoint(family))
     prompts = [marked_prompt(200, 20, 63, 64, 190), marked_prompt(30), marked_prompt(70, 0, 66), marked_prompt(9, 4)]
     for _ in range(2):
         replies = generate(server, prompts, {"max_new_tokens": 60})

@@ -1,7 +1,7 @@
 /* OP_ROPE_ANGLES and OP_ATTENTION. The angles, the KV and the output are each checked against the device's own result
  * for the stage before. */
 #include "tests/ops/reference.h"
-#include "tests/ops/scenarios.h"
+#include "tests/ops/sights.h"
 
 typedef enum {
     QK_NORM = 1 << 0,
@@ -10,6 +10,9 @@ typedef enum {
     AMPERE = 1 << 3,    /* and the one for sm_80, which a newer GPU would not pick */
     GPU_ONLY = 1 << 4,
     QUICK = 1 << 5,
+    FLEX = 1 << 6, /* on a GPU, the flex backend by name too */
+    SINKS = 1 << 7,
+    WINDOW_PAGES = 1 << 8,
 } Feature;
 
 typedef struct {
@@ -17,24 +20,35 @@ typedef struct {
     int32_t query_heads, kv_heads, width;
     int32_t page_tokens; /* where the backend leaves a choice */
     unsigned features;
+    int32_t window_tokens;
+    float soft_cap;
+    MaskRule mask; /* one that needs bits gets random ones */
 } Model;
 
 static const Model models[] = {
-    {DTYPE_BF16, 2, 2, 64, 1, AMPERE},
-    {DTYPE_BF16, 4, 2, 128, 16, QK_NORM | AMPERE | REFERENCE | QUICK},
-    {DTYPE_BF16, 9, 3, 64, 64, AMPERE | QUICK},
-    {DTYPE_BF16, 8, 2, 128, 128, FAR_PAGES | AMPERE | REFERENCE},
-    {DTYPE_BF16, 7, 1, 64, 4, QK_NORM},
-    {DTYPE_BF16, 16, 1, 128, 16, AMPERE},
-    {DTYPE_BF16, 4, 2, 24, 16, QK_NORM},
-    {DTYPE_F16, 7, 1, 128, 16, QK_NORM | AMPERE | QUICK},
-    {DTYPE_F16, 8, 1, 64, 8, REFERENCE},
-    {DTYPE_F32, 3, 1, 64, 16, QK_NORM | QUICK},
-    {DTYPE_F32, 2, 1, 256, 2, 0},
-    {DTYPE_BF16, 16, 8, 128, 64, QK_NORM | GPU_ONLY},
-    {DTYPE_F16, 32, 8, 64, 64, GPU_ONLY},
-    {DTYPE_BF16, 40, 8, 128, 64, AMPERE | GPU_ONLY},
-    {DTYPE_BF16, 24, 2, 64, 64, QK_NORM | AMPERE | GPU_ONLY},
+    {DTYPE_BF16, 2, 2, 64, 1, .features = AMPERE},
+    {DTYPE_BF16, 4, 2, 128, 16, .features = QK_NORM | AMPERE | REFERENCE | FLEX | QUICK},
+    {DTYPE_BF16, 9, 3, 64, 64, .features = AMPERE | FLEX | QUICK},
+    {DTYPE_BF16, 8, 2, 128, 128, .features = FAR_PAGES | FLEX | AMPERE | REFERENCE},
+    {DTYPE_BF16, 7, 1, 64, 4, .features = QK_NORM},
+    {DTYPE_BF16, 16, 1, 128, 16, .features = AMPERE},
+    {DTYPE_BF16, 4, 2, 24, 16, .features = QK_NORM},
+    {DTYPE_F16, 7, 1, 128, 16, .features = QK_NORM | AMPERE | FLEX | QUICK},
+    {DTYPE_F16, 8, 1, 64, 8, .features = REFERENCE},
+    {DTYPE_F32, 3, 1, 64, 16, .features = QK_NORM | QUICK},
+    {DTYPE_F32, 2, 1, 256, 2, .features = 0},
+    {DTYPE_BF16, 16, 8, 128, 64, .features = QK_NORM | GPU_ONLY},
+    {DTYPE_F16, 32, 8, 64, 64, .features = GPU_ONLY},
+    {DTYPE_BF16, 40, 8, 128, 64, .features = AMPERE | GPU_ONLY},
+    {DTYPE_BF16, 24, 2, 64, 64, .features = QK_NORM | AMPERE | GPU_ONLY},
+    {DTYPE_BF16, 3, 1, 64, 16, SINKS | WINDOW_PAGES | REFERENCE | QUICK, .window_tokens = 128},
+    {DTYPE_F16, 2, 1, 64, 8, SINKS | REFERENCE | QUICK, .mask = MASK_SPANS},
+    {DTYPE_F32, 2, 2, 24, 4, WINDOW_PAGES, .window_tokens = 37, .soft_cap = 1.5f, .mask = MASK_DOCUMENT},
+    {DTYPE_BF16, 4, 2, 256, 64, QK_NORM | WINDOW_PAGES | FAR_PAGES | GPU_ONLY, .window_tokens = 1000, .soft_cap = 2},
+    {DTYPE_F16, 2, 1, 256, 64, .features = GPU_ONLY | QUICK},
+    {DTYPE_BF16, 64, 8, 64, 64, .features = SINKS | GPU_ONLY},
+    {DTYPE_BF16, 80, 1, 128, 64, GPU_ONLY, .window_tokens = 300, .mask = MASK_DOCUMENT},
+    {DTYPE_BF16, 4, 4, 128, 64, REFERENCE | GPU_ONLY, .mask = MASK_BIDIRECTIONAL},
 };
 
 enum {
@@ -46,6 +60,8 @@ typedef struct {
     AttentionSpec spec;
     Pool pool;
     Array *frequencies, *angles, *qkv, *query_norm, *key_norm, *out;
+    Array *sinks;
+    Sights sights;
     Op ops[4];
 } Layer;
 
@@ -58,6 +74,10 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
                  config.decode_attention_backend ? " in a hybrid" : "");
     int32_t width = model->width;
     AttentionSpec spec = {model->query_heads, model->kv_heads, width, 1 / sqrtf(width), .kv_dtype = model->dtype};
+    spec.mask = model->mask;
+    spec.window_tokens = model->window_tokens;
+    spec.has_window_pages = model->features & WINDOW_PAGES;
+    spec.soft_cap = model->soft_cap;
     *layer = (Layer){rig, .spec = spec};
     layer->frequencies = rig_array(rig, DTYPE_F32, 1, width / 2);
     layer->angles = rig_array(rig, DTYPE_F32, ROWS_MAX, width);
@@ -68,6 +88,9 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
         layer->key_norm = rig_array(rig, rig->dtype, 1, width);
     }
     pool_declare(&layer->pool, rig, model->page_tokens, 2 * spec.kv_heads, width, model->features & FAR_PAGES);
+    layer->pool.window_tokens = spec.has_window_pages ? spec.window_tokens : 0;
+    layer->sinks = model->features & SINKS ? rig_array(rig, DTYPE_F32, 1, spec.query_heads) : NULL;
+    layer->sights = sights_declare(&layer->pool, spec, 0);
 
     layer->ops[0] = (Op){.kind = OP_BEGIN_STEP, .label = "begin"};
     layer->ops[1] = (Op){OP_ROPE_ANGLES, "angles",
@@ -76,7 +99,8 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
     layer->ops[3] =
         (Op){OP_ATTENTION, "attention",
              .attention = {spec, tensor_of(layer->qkv), tensor_of(layer->query_norm), tensor_of(layer->key_norm), 0.25f,
-                           tensor_of(layer->angles), tensor_of(layer->pool.kv), tensor_of(layer->out)}};
+                           tensor_of(layer->angles), tensor_of(layer->pool.kv), tensor_of(layer->out),
+                           .sinks = tensor_of(layer->sinks), .block_mask = tensor_if_used(&layer->sights.block_mask)}};
     pool_prepare(&layer->pool, (OpList){layer->ops, COUNT_OF(layer->ops)});
 
     for (int32_t i = 0; i < width / 2; i++)
@@ -84,6 +108,7 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
     array_send(rig, layer->frequencies, 1, 1);
     array_fill(rig, layer->query_norm, 1.25f, 0.25f);
     array_fill(rig, layer->key_norm, 0.875f, 0.25f);
+    array_fill(rig, layer->sinks, 3, 2);
     array_randomize(rig, layer->qkv, 0, 1.25f);
 }
 
@@ -146,17 +171,19 @@ static void check_new_kv(const Layer *layer, size_t row)
 static void check_output(const Layer *layer, size_t row, int32_t head)
 {
     const AttentionSpec *spec = &layer->spec;
-    int32_t tokens = layer->pool.row_position[row] + 1, kv_head = head / (spec->query_heads / spec->kv_heads);
+    int32_t seen[LENGTH_MAX], tokens = sights_list(&layer->sights, (int32_t)row, seen);
+    int32_t kv_head = head / (spec->query_heads / spec->kv_heads);
     const float *keys[LENGTH_MAX], *values[LENGTH_MAX];
     for (int32_t t = 0; t < tokens; t++) {
-        keys[t] = layer->pool.kv->found + pool_offset(&layer->pool, layer->pool.row_slot[row], t, kv_head);
-        values[t] =
-            layer->pool.kv->found + pool_offset(&layer->pool, layer->pool.row_slot[row], t, spec->kv_heads + kv_head);
+        keys[t] = layer->pool.kv->found + pool_offset(&layer->pool, layer->pool.row_slot[row], seen[t], kv_head);
+        values[t] = layer->pool.kv->found +
+                    pool_offset(&layer->pool, layer->pool.row_slot[row], seen[t], spec->kv_heads + kv_head);
     }
     double query[WIDTH_MAX];
     Dot out[WIDTH_MAX];
     expected_head(query, layer, row, head);
-    double score_spread = reference_attend(out, query, keys, values, tokens, spec);
+    double sink = layer->sinks ? layer->sinks->given[head] : -INFINITY;
+    double score_spread = reference_attend_beside_sink(out, query, keys, values, tokens, spec, sink);
 
     DType dtype = layer->out->tensor.dtype;
     double rounding = rounding_of(dtype) + 0x1p-20;
@@ -195,6 +222,7 @@ static void run_scenario(Layer *layer, const Scenario *scenario, bool captured)
     Launch launch = {&rig->batch, .shape = pool_send_scenario(&layer->pool, scenario)};
     if (captured)
         launch.shape = captured_shape(launch.shape);
+    sights_send(&layer->sights);
     array_send(rig, layer->qkv, layer->pool.rows, ROWS_MAX);
     array_send(rig, layer->angles, 0, launch.shape.rows);
     array_send(rig, layer->out, 0, launch.shape.rows);
@@ -239,6 +267,7 @@ static void test_named_backends_match_the_reference(void **state)
     if (!device->is_cuda)
         skip();
     assert_int_equal(run_models(device, AMPERE, (BackendConfig){.attention_backend = "ampere"}), 0);
+    assert_int_equal(run_models(device, FLEX, (BackendConfig){.attention_backend = "flex_attention"}), 0);
     assert_int_equal(run_models(device, REFERENCE, (BackendConfig){.attention_backend = "reference"}), 0);
 }
 
@@ -250,6 +279,8 @@ static void test_hybrids_match_the_reference(void **state)
     BackendConfig fast_prefill = {.decode_attention_backend = "reference"};
     BackendConfig fast_decode = {.attention_backend = "reference", .decode_attention_backend = "ampere"};
     assert_int_equal(run_models(device, REFERENCE | QUICK, fast_prefill), 0);
+    assert_int_equal(run_models(device, REFERENCE | AMPERE | QUICK, fast_decode), 0);
+    fast_decode.decode_attention_backend = "flex_attention";
     assert_int_equal(run_models(device, REFERENCE | QUICK, fast_decode), 0);
 }
 

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "tests/ops/reference.h"
-#include "tests/ops/scenarios.h"
+#include "tests/ops/sights.h"
 
 typedef enum {
     STACKED = 1 << 0, /* queries and latents are one tensor */
@@ -18,15 +18,21 @@ typedef struct {
     LatentSpec latent;
     int32_t page_tokens; /* where the backend leaves a choice */
     unsigned features;
+    int32_t chosen_count;
+    MaskRule mask;
 } Model;
 
 static const Model models[] = {
-    {DTYPE_BF16, 3, 64, {512, 128, 128}, 16, STACKED | FAR_PAGES | NAMED | QUICK},
-    {DTYPE_F16, 2, 8, {72, 24, 40}, 1, STACKED},
-    {DTYPE_F32, 5, 16, {32, 16, 8}, 64, QUICK},
-    {DTYPE_BF16, 16, 64, {512, 128, 128}, 64, STACKED | GPU_ONLY},
-    {DTYPE_F16, 72, 64, {512, 128, 128}, 64, GPU_ONLY | QUICK},
-    {DTYPE_BF16, 128, 64, {512, 128, 128}, 64, GPU_ONLY},
+    {DTYPE_BF16, 3, 64, {512, 128, 128}, 16, .features = STACKED | FAR_PAGES | NAMED | QUICK},
+    {DTYPE_F16, 2, 8, {72, 24, 40}, 1, .features = STACKED},
+    {DTYPE_F32, 5, 16, {32, 16, 8}, 64, .features = QUICK},
+    {DTYPE_BF16, 16, 64, {512, 128, 128}, 64, .features = STACKED | GPU_ONLY},
+    {DTYPE_F16, 72, 64, {512, 128, 128}, 64, .features = GPU_ONLY | QUICK},
+    {DTYPE_BF16, 128, 64, {512, 128, 128}, 64, .features = GPU_ONLY},
+    {DTYPE_F32, 3, 16, {32, 16, 8}, 4, QUICK, .chosen_count = 70},
+    {DTYPE_BF16, 2, 16, {32, 16, 8}, 16, STACKED, .mask = MASK_SPANS},
+    {DTYPE_BF16, 72, 64, {512, 128, 128}, 64, FAR_PAGES | NAMED | GPU_ONLY | QUICK, .chosen_count = 300},
+    {DTYPE_F16, 16, 64, {512, 96, 40}, 64, STACKED | GPU_ONLY | QUICK, .mask = MASK_SPANS},
 };
 
 enum {
@@ -38,6 +44,7 @@ typedef struct {
     AttentionSpec spec;
     Pool pool;
     Array *frequencies, *angles, *queries, *latents, *norm, *expansion, *out;
+    Sights sights;
     Op ops[4];
 } Layer;
 
@@ -53,8 +60,9 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
     const LatentSpec *latent = &model->latent;
     int32_t rotated = model->rotated_width, entry = latent->width + rotated;
     int32_t queries = model->heads * (latent->key_width + rotated);
-    AttentionSpec spec = {model->heads,     1, rotated, 1 / sqrtf(latent->key_width + rotated), model->dtype,
-                          .latent = *latent};
+    AttentionSpec spec = {
+        model->heads,       1, rotated, 1 / sqrtf(latent->key_width + rotated), model->dtype, .latent = *latent,
+        .mask = model->mask};
     *layer = (Layer){rig, .spec = spec};
     layer->frequencies = rig_array(rig, DTYPE_F32, 1, rotated / 2);
     layer->angles = rig_array(rig, DTYPE_F32, ROWS_MAX, rotated);
@@ -66,6 +74,7 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
         rig_array(rig, rig->dtype, model->heads * (latent->key_width + latent->value_width), latent->width);
     layer->out = rig_array(rig, rig->activation_dtype, ROWS_MAX, model->heads * latent->value_width);
     pool_declare(&layer->pool, rig, model->page_tokens, 1, entry, model->features & FAR_PAGES);
+    layer->sights = sights_declare(&layer->pool, spec, model->chosen_count);
 
     layer->ops[0] = (Op){.kind = OP_BEGIN_STEP, .label = "begin"};
     layer->ops[1] = (Op){OP_ROPE_ANGLES, "angles",
@@ -75,7 +84,9 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
         (Op){OP_LATENT_ATTENTION, "attention",
              .latent_attention = {spec, tensor_of(layer->queries), tensor_of(layer->latents), tensor_of(layer->norm),
                                   NORM_EPSILON, tensor_of(layer->expansion), tensor_of(layer->angles),
-                                  tensor_of(layer->pool.kv), tensor_of(layer->out)}};
+                                  tensor_of(layer->pool.kv), tensor_of(layer->out),
+                                  .chosen_tokens = tensor_if_used(&layer->sights.chosen_tokens),
+                                  .block_mask = tensor_if_used(&layer->sights.block_mask)}};
     pool_prepare(&layer->pool, (OpList){layer->ops, COUNT_OF(layer->ops)});
 
     for (int32_t i = 0; i < rotated / 2; i++)
@@ -151,10 +162,10 @@ static void absorb_query(double *out, const Layer *layer, size_t row, size_t hea
 static void check_output(const Layer *layer, size_t row, size_t head)
 {
     const LatentSpec *latent = &layer->spec.latent;
-    int32_t tokens = layer->pool.row_position[row] + 1;
+    int32_t seen[LENGTH_MAX], tokens = sights_list(&layer->sights, (int32_t)row, seen);
     const float *entries[LENGTH_MAX];
     for (int32_t t = 0; t < tokens; t++)
-        entries[t] = found_entry(layer, row, t);
+        entries[t] = found_entry(layer, row, seen[t]);
     double query[WIDTH_MAX];
     Dot mix[WIDTH_MAX];
     absorb_query(query, layer, row, head);
@@ -203,6 +214,7 @@ static void run_step(Layer *layer, Shape shape, int32_t rows, bool captured)
 {
     Rig *rig = layer->rig;
     Launch launch = {&rig->batch, .shape = captured ? captured_shape(shape) : shape};
+    sights_send(&layer->sights);
     array_send(rig, layer->queries, rows, shape.rows);
     array_send(rig, layer->latents, rows, shape.rows);
     array_send(rig, layer->out, 0, shape.rows);

@@ -59,14 +59,23 @@ Dot reference_dot(const double *in, const float *weights, int32_t count)
 double reference_attend(Dot *out, const double *query, const float *const *keys, const float *const *values,
                         int32_t tokens, const AttentionSpec *spec)
 {
+    return reference_attend_beside_sink(out, query, keys, values, tokens, spec, -INFINITY);
+}
+
+double reference_attend_beside_sink(Dot *out, const double *query, const float *const *keys, const float *const *values,
+                                    int32_t tokens, const AttentionSpec *spec, double sink)
+{
     int32_t width = spec->head_width;
-    double *weights = NEW_ARRAY(double, tokens), largest = -INFINITY, total = 0, spread = 0;
+    double *weights = NEW_ARRAY(double, tokens), largest = sink, spread = 0;
     for (int32_t t = 0; t < tokens; t++) {
         Dot score = reference_dot(query, keys[t], width);
         weights[t] = score.sum * spec->scale;
+        if (spec->soft_cap > 0)
+            weights[t] = spec->soft_cap * tanh(weights[t] / spec->soft_cap);
         largest = fmax(largest, weights[t]);
         spread = fmax(spread, score.spread * spec->scale);
     }
+    double total = exp(sink - largest);
     for (int32_t t = 0; t < tokens; t++)
         total += weights[t] = exp(weights[t] - largest);
     for (int32_t i = 0; i < width; i++)

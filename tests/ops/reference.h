@@ -24,3 +24,5 @@ Dot reference_dot(const double *in, const float *weights, int32_t count);
  * spread of a score. */
 double reference_attend(Dot *out, const double *query, const float *const *keys, const float *const *values,
                         int32_t tokens, const AttentionSpec *spec);
+double reference_attend_beside_sink(Dot *out, const double *query, const float *const *keys, const float *const *values,
+                                    int32_t tokens, const AttentionSpec *spec, double sink);

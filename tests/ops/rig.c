@@ -201,7 +201,7 @@ static void allocate_batch(Rig *rig, BatchLimits limits, size_t page_count)
     batch->limits = limits;
     batch->input = rig_allocate(rig, sizeof(StepInput) + slots * sizeof(SequenceInput) + group_bytes + row_bytes +
                                          entries * sizeof(PageWrite));
-    batch->page_table = rig_allocate(rig, entries * sizeof(int32_t));
+    batch->page_table = rig_allocate(rig, entries * (limits.window_tokens ? 2 : 1) * sizeof(int32_t));
     batch->slot_length = rig_allocate(rig, slots * sizeof(int32_t));
     batch->slot_token = rig_allocate(rig, slots * sizeof(int32_t));
     batch->kv_tokens = rig_allocate(rig, page_count * limits.page_tokens * sizeof(int32_t));

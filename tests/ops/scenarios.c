@@ -40,7 +40,12 @@ void pool_declare(Pool *pool, Rig *rig, int32_t wanted_page_tokens, int32_t plan
 void pool_prepare(Pool *pool, OpList ops)
 {
     Array *kv = pool->kv;
-    BatchLimits limits = {.rows = ROWS_MAX, SLOTS, 1, pool->page_tokens, LENGTH_MAX / pool->page_tokens};
+    BatchLimits limits = {.rows = ROWS_MAX,
+                          SLOTS,
+                          1,
+                          pool->page_tokens,
+                          LENGTH_MAX / pool->page_tokens,
+                          .window_tokens = pool->window_tokens};
     rig_prepare(pool->rig, ops, (OpList){0}, limits, kv->tensor.rows);
     array_randomize(pool->rig, kv, 0, 1);
     pool->source = kv->given;
@@ -57,6 +62,12 @@ size_t pool_offset(const Pool *pool, int32_t slot, int32_t position, size_t plan
 {
     size_t page = pool->pages[slot * LENGTH_MAX + position / pool->page_tokens];
     return page * pool->kv->tensor.columns + (plane * pool->page_tokens + position % pool->page_tokens) * pool->width;
+}
+
+int32_t pool_kv_index(const Pool *pool, int32_t slot, int32_t position)
+{
+    int32_t page = pool->kv->first_row + pool->pages[slot * LENGTH_MAX + position / pool->page_tokens];
+    return page * pool->page_tokens + position % pool->page_tokens;
 }
 
 /* What a copy takes over from the one before it: whole pages only. */
@@ -83,7 +94,12 @@ static void add_sequence(Pool *pool, Step *step, int32_t cached, int32_t rows, i
     for (int32_t i = 0; i * pool->page_tokens < cached + rows; i++) {
         bool is_shared = i * pool->page_tokens < shared; /* with the sequence before, which has the next slot */
         pages[i] = is_shared ? pages[LENGTH_MAX + i] : 2 * ++pool->pages_taken % pool->pages_in_play;
-        array_push(&step->writes, (PageWrite){slot, i, pool->kv->first_row + pages[i]});
+        /* A page that must not be used is given as the first in play, which is all NaN. */
+        int32_t page = pool->kv->first_row + pages[i], no_page = pool->kv->first_row;
+        bool is_freed = (i + 1) * pool->page_tokens <= cached + 1 - pool->window_tokens;
+        array_push(&step->writes, (PageWrite){slot, i, pool->window_tokens ? no_page : page});
+        if (pool->window_tokens)
+            array_push(&step->writes, (PageWrite){SLOTS + slot, i, is_freed ? no_page : page});
     }
     for (int32_t position = shared; position < cached; position++) {
         for (int32_t plane = 0; plane < pool->planes; plane++) {

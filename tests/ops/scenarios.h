@@ -33,7 +33,8 @@ typedef struct {
     int32_t page_tokens;
     int32_t planes; /* a page is [planes][page_tokens][width] */
     int32_t width;
-    float *source; /* random values for a whole pool */
+    int32_t window_tokens; /* if the pool is of window pages */
+    float *source;         /* random values for a whole pool */
 
     /* Of the scenario. Pages are counted from kv->first_row. */
     int32_t *pages; /* [SLOTS][LENGTH_MAX] */
@@ -49,6 +50,7 @@ void pool_release(Pool *pool);
 
 /* Where a token lies in the host copies of the pool. */
 size_t pool_offset(const Pool *pool, int32_t slot, int32_t position, size_t plane);
+int32_t pool_kv_index(const Pool *pool, int32_t slot, int32_t position);
 
 /* Like step_send, with the sums over the long sequences. */
 Shape pool_send_step(const Pool *pool, Step *step);

@@ -82,9 +82,10 @@ static const Tensor *grouped_attention(Builder *b, const ModelConfig *config, bo
 static void self_attention(Builder *b, const ModelConfig *config, int32_t layer, Stream *stream,
                            const Positions *positions)
 {
-    const Tensor *mixed = config->latent.width ? latent_attention(b, config, stream->normed, positions->angles)
-                                               : grouped_attention(b, config, config->window.is_in_layer[layer],
-                                                                   stream->normed, positions);
+    const Tensor *mixed =
+        config->latent.width
+            ? latent_attention(b, config, stream->normed, positions->angles, positions->block_mask)
+            : grouped_attention(b, config, config->window.is_in_layer[layer], stream->normed, positions);
     Share values =
         share_heads(b, config->query_heads, config->latent.width ? config->latent.value_width : config->head_width);
     Linear output = declare_partial(b, "self_attn.o_proj", config->hidden_width, values, config->has_output_bias);

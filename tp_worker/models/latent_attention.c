@@ -14,7 +14,8 @@ AttentionSpec latent_attention_spec(const Builder *b, const ModelConfig *config)
                            .head_width = config->head_width,
                            .scale = (float)(amplitude * amplitude / sqrt(latent->key_width + config->head_width)),
                            .kv_dtype = config->dtype,
-                           .latent = {latent->width, latent->key_width, latent->value_width}};
+                           .latent = {latent->width, latent->key_width, latent->value_width},
+                           .mask = config->mask.rule};
 }
 
 static const Tensor *project_one(Builder *b, Normed in, Projection projection, bool has_bias)
@@ -44,14 +45,16 @@ static const Tensor *choose_tokens(Builder *b, const IndexerConfig *indexer, Nor
     return index_tokens(b, op, indexer->chosen_tokens);
 }
 
-const Tensor *latent_attention(Builder *b, const ModelConfig *config, Normed in, const Tensor *angles)
+const Tensor *latent_attention(Builder *b, const ModelConfig *config, Normed in, const Tensor *angles,
+                               const Tensor *mask_bits)
 {
     AttentionSpec spec = latent_attention_spec(b, config);
     Share query_heads = share_heads(b, config->query_heads, latent_query_width(&spec));
     Projection entry = {"self_attn.kv_a_proj_with_mqa", share_all(latent_entry_width(&spec))};
     Projection whole_queries = {"self_attn.q_proj", query_heads};
 
-    LatentAttentionOp op = {.spec = spec, .norm_epsilon = INNER_EPSILON, .rope_angles = angles};
+    LatentAttentionOp op = {
+        .spec = spec, .norm_epsilon = INNER_EPSILON, .rope_angles = angles, .block_mask = mask_bits};
     if (config->latent.query_rank) {
         Normed low_rank = low_rank_queries(b, config, in);
         op.queries = project_one(b, low_rank, (Projection){"self_attn.q_b_proj", query_heads}, false);

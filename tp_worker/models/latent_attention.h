@@ -7,4 +7,5 @@
 AttentionSpec latent_attention_spec(const Builder *b, const ModelConfig *config);
 
 /* Returns this rank's heads, side by side. Every rank computes and caches the whole latent. */
-const Tensor *latent_attention(Builder *b, const ModelConfig *config, Normed in, const Tensor *angles);
+const Tensor *latent_attention(Builder *b, const ModelConfig *config, Normed in, const Tensor *angles,
+                               const Tensor *mask_bits);

@@ -1,13 +1,13 @@
 #include "kernels/cuda/attention/reference.cuh"
 
-#include "kernels/cuda/attention/layer.cuh"
+#include "kernels/cuda/attention/sight.cuh"
 
 namespace
 {
 
 /* One warp for each head of each row. */
 template <typename T>
-__global__ void rotate_and_store(Layer<T> layer, Batch batch, Selection selection)
+__global__ void rotate_and_store(Layer<T> layer, Sight sight, Batch batch, Selection selection)
 {
     const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x, half = layer.width / 2;
     wait_for_previous();
@@ -16,7 +16,9 @@ __global__ void rotate_and_store(Layer<T> layer, Batch batch, Selection selectio
 
     T *from = layer.input(row, head);
     const int plane = head - layer.query_heads;
-    T *to = plane < 0 ? from : layer.cached_at(batch.row_kv_index[row], plane);
+    const int kv_index =
+        sight.has_window_pages ? sight.of(batch, row).kv_index(batch.row_position[row]) : batch.row_kv_index[row];
+    T *to = plane < 0 ? from : layer.cached_at(kv_index, plane);
     if (plane >= layer.kv_heads) {
         for (int i = lane; i < layer.width; i += WARP)
             to[i] = from[i];
@@ -30,9 +32,10 @@ __global__ void rotate_and_store(Layer<T> layer, Batch batch, Selection selectio
     const T *weight = plane < 0 ? layer.query_norm : layer.key_norm;
     auto normed = [&](int i) { return weight ? float(from[i]) * inverse_rms * float(weight[i]) : float(from[i]); };
 
-    const float *angles = layer.angles(row);
+    const float *angles = layer.rope_angles ? layer.angles(row) : nullptr;
     for (int i = lane; i < half; i += WARP) {
-        const float low = normed(i), high = normed(half + i), cosine = angles[i], sine = angles[half + i];
+        const float low = normed(i), high = normed(half + i), cosine = angles ? angles[i] : 1,
+                    sine = angles ? angles[half + i] : 0;
         to[i] = T(low * cosine - high * sine);
         to[half + i] = T(high * cosine + low * sine);
     }
@@ -40,7 +43,7 @@ __global__ void rotate_and_store(Layer<T> layer, Batch batch, Selection selectio
 
 /* One warp for each query head of each row. It scores a key on each lane, then adds up a column on each lane. */
 template <typename T>
-__global__ void attend(Layer<T> layer, Batch batch, Selection selection)
+__global__ void attend(Layer<T> layer, Sight sight, Batch batch, Selection selection)
 {
     extern __shared__ float totals[];
     const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
@@ -48,24 +51,23 @@ __global__ void attend(Layer<T> layer, Batch batch, Selection selection)
     if (!selection.holds_row(*batch.counts, row))
         return;
 
-    const Sequence &sequence = find_last(batch.sequences, batch.counts->sequences, &Sequence::first_row, row);
-    const int *pages = batch.page_table + size_t(sequence.slot) * batch.limits.pages_per_slot;
-    const int length = batch.row_position[row] + 1, kv_head = head / (layer.query_heads / layer.kv_heads);
+    const RowSight keys = sight.of(batch, row);
+    const int length = keys.last_key + 1, kv_head = head / (layer.query_heads / layer.kv_heads);
     const T *query = layer.input(row, head);
     for (int i = lane; i < layer.width; i += WARP)
         totals[i] = 0;
 
     __shared__ float weights[WARP];
-    float max = -INFINITY, sum = 0;
-    for (int first = 0; first < length; first += WARP) {
-        const int page = pages[first / PAGE_TOKENS], count = min(WARP, length - first);
+    float max = sight.first_max(head), sum = sight.sinks ? 1 : 0;
+    for (int first = keys.first_key / WARP * WARP; first < length; first += WARP) {
+        const int page = keys.pages[first / PAGE_TOKENS], count = min(WARP, length - first);
         float score = -INFINITY;
-        if (lane < count) {
+        if (keys.sees(first + lane)) {
             const T *key = layer.cached(page, kv_head, first % PAGE_TOKENS + lane);
             score = 0;
             for (int i = 0; i < layer.width; i++)
                 score += float(query[i]) * float(key[i]);
-            score *= layer.scale;
+            score = sight.capped(score * layer.scale);
         }
         const float new_max = fmaxf(max, warp_max(score)), correction = exp2f(max - new_max);
         max = new_max;
@@ -84,7 +86,7 @@ __global__ void attend(Layer<T> layer, Batch batch, Selection selection)
         __syncwarp();
     }
     for (int i = lane; i < layer.width; i += WARP)
-        layer.output(row, head)[i] = T(totals[i] / sum);
+        layer.output(row, head)[i] = T(sum == 0 ? 0 : totals[i] / sum);
 }
 
 bool run(const Context &context, const AttentionOp &op, const Launch &step, void *, Error *error)
@@ -93,13 +95,21 @@ bool run(const Context &context, const AttentionOp &op, const Launch &step, void
         using T = decltype(zero);
         const Layer<T> layer(op);
         const Selection selection = {step.shape.has_short, step.shape.has_long};
-        const Grid all_heads = {dim3(step.shape.rows, layer.all_heads()), WARP};
         const Grid queries = {dim3(step.shape.rows, layer.query_heads), WARP, layer.width * sizeof(float)};
-        return launch(context, rotate_and_store<T>, all_heads, error, layer, *step.batch, selection) &&
-               launch(context, attend<T>, queries, error, layer, *step.batch, selection);
+        return run_rotate_and_store(context, op, step, error) &&
+               launch(context, attend<T>, queries, error, layer, Sight(op), *step.batch, selection);
     });
 }
 
 } // namespace
+
+bool run_rotate_and_store(const Context &context, const AttentionOp &op, const Launch &step, Error *error)
+{
+    return with_type(op.spec.kv_dtype, [&](auto zero) {
+        const Layer<decltype(zero)> layer(op);
+        return launch(context, rotate_and_store<decltype(zero)>, {dim3(step.shape.rows, layer.all_heads()), WARP},
+                      error, layer, Sight(op), *step.batch, Selection{step.shape.has_short, step.shape.has_long});
+    });
+}
 
 const AttentionBackend REFERENCE_ATTENTION = {"reference", supports_everything, needs_no_workspace, needs_no_plan, run};

@@ -1,10 +1,13 @@
-/* Attention written for clarity: any dtype and head width, no tensor cores, and nothing shared with the fast kernels.
+/* Attention written for clarity: any dtype, head width and variant, with no tensor cores.
  * A row's result never depends on the batch. */
 #pragma once
 
 #include "kernels/cuda/attention/attention.cuh"
 
 extern const AttentionBackend REFERENCE_ATTENTION;
+
+/* Its first kernel, which leaves the rotated queries in place. */
+bool run_rotate_and_store(const Context &context, const AttentionOp &op, const Launch &step, Error *error);
 
 inline bool supports_everything(const Context &, const AttentionSpec &, Error *)
 {

@@ -161,6 +161,7 @@ bool tree_attention_supports(const Context &context, const Op &op, Error *error)
     const char *obstacle = context.deterministic                              ? "--enable-deterministic-inference"
                            : dtype_is_fp8(spec.kv_dtype)                      ? "an 8-bit KV cache"
                            : is_grouped && !attention_is_plain(&op.attention) ? "windows, soft caps or sinks"
+                           : !is_grouped && op.latent_attention.chosen_tokens ? "sparse attention"
                                                                               : nullptr;
     return !obstacle ||
            error_set(error, ERROR_UNSUPPORTED, "With %s, the CUDA backend needs --speculative-eagle-topk 1.", obstacle);

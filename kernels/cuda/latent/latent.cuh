@@ -14,3 +14,5 @@ extern const AttentionBackend HOPPER_LATENT_ATTENTION;
 
 /* Slow and plain, for any widths, type and GPU. */
 extern const AttentionBackend REFERENCE_LATENT_ATTENTION;
+/* Its first kernel. */
+bool run_store_entries(const Context &context, const LatentAttentionOp &op, const Launch &step, Error *error);

@@ -1,4 +1,5 @@
 #include "kernels/cuda/attention/reference.cuh"
+#include "kernels/cuda/attention/sight.cuh"
 #include "kernels/cuda/latent/latent.cuh"
 #include "kernels/cuda/latent/layer.cuh"
 
@@ -40,7 +41,7 @@ __device__ float warp_dot(const float *left, const T *right, int count)
 
 /* One warp for each head of each row, a token at a time. */
 template <typename T>
-__global__ void attend(LatentLayer<T> layer, Batch batch, Selection selection)
+__global__ void attend(LatentLayer<T> layer, Sight sight, Batch batch, Selection selection)
 {
     extern __shared__ __align__(16) float totals[];
     const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x, width = layer.widths.width;
@@ -53,11 +54,12 @@ __global__ void attend(LatentLayer<T> layer, Batch batch, Selection selection)
     for (int i = lane; i < width; i += WARP)
         totals[i] = 0;
 
-    const Sequence &sequence = find_last(batch.sequences, batch.counts->sequences, &Sequence::first_row, row);
-    const int *pages = batch.page_table + size_t(sequence.slot) * batch.limits.pages_per_slot;
+    const RowSight keys = sight.of(batch, row);
     float max = -INFINITY, sum = 0;
-    for (int token = 0; token <= batch.row_position[row]; token++) {
-        const T *entry = layer.entry(size_t(pages[token / PAGE_TOKENS]) * PAGE_TOKENS + token % PAGE_TOKENS);
+    for (int token = 0; token <= keys.last_key; token++) {
+        if (!keys.sees(token))
+            continue;
+        const T *entry = layer.entry(keys.kv_index(token));
         const float score = warp_dot(query, entry, width + layer.rotated_width) * layer.scale;
         const float new_max = fmaxf(max, score), correction = exp2f(max - new_max), weight = exp2f(score - new_max);
         max = new_max;
@@ -66,9 +68,9 @@ __global__ void attend(LatentLayer<T> layer, Batch batch, Selection selection)
             totals[i] = totals[i] * correction + weight * float(entry[i]);
     }
     for (int i = 0; i < layer.widths.value_width; i++) {
-        const float value = warp_dot(totals, layer.value_weights(head, i), width) / sum;
+        const float value = warp_dot(totals, layer.value_weights(head, i), width);
         if (lane == 0)
-            layer.output(row, head)[i] = T(value);
+            layer.output(row, head)[i] = T(sum == 0 ? 0 : value / sum);
     }
 }
 
@@ -80,12 +82,21 @@ bool run(const Context &context, const LatentAttentionOp &op, const Launch &step
         const Selection selection = {step.shape.has_short, step.shape.has_long};
         const Grid heads = {dim3(step.shape.rows, layer.heads), WARP,
                             (op.spec.latent.width + latent_entry_width(&op.spec)) * sizeof(float)};
-        return launch(context, store_entries<T>, {dim3(step.shape.rows), WARP}, error, layer, *step.batch, selection) &&
-               launch(context, attend<T>, heads, error, layer, *step.batch, selection);
+        return run_store_entries(context, op, step, error) &&
+               launch(context, attend<T>, heads, error, layer, Sight(op), *step.batch, selection);
     });
 }
 
 } // namespace
+
+bool run_store_entries(const Context &context, const LatentAttentionOp &op, const Launch &step, Error *error)
+{
+    return with_type(op.spec.kv_dtype, [&](auto zero) {
+        using T = decltype(zero);
+        return launch(context, store_entries<T>, {dim3(step.shape.rows), WARP}, error, LatentLayer<T>(op), *step.batch,
+                      Selection{step.shape.has_short, step.shape.has_long});
+    });
+}
 
 const AttentionBackend REFERENCE_LATENT_ATTENTION = {
     "reference", supports_everything, needs_no_workspace, needs_no_plan, nullptr, run};

@@ -1,0 +1,211 @@
+/* Grouped-query attention under any Sight. A block takes 64 of one sequence's queries that share a KV head, row by row,
+ * and goes through the keys a page at a time. It skips a page that none of them sees, and does not mask one that a row
+ * sees whole. Keys arrive while the values before them are used, and values while their keys are. */
+#include "kernels/cuda/attention/reference.cuh"
+#include "kernels/cuda/attention/sight.cuh"
+#include "kernels/cuda/attention/tensor_cores.cuh"
+#include "kernels/cuda/flex/flex.cuh"
+#include "kernels/cuda/flex/parts.cuh"
+
+namespace
+{
+
+constexpr int TILE_QUERIES = 64;
+constexpr int TEAM_THREADS = TILE_QUERIES / WARP_ROWS * WARP;
+
+/* The widest heads' totals do not fit one warp's registers. Two teams then each work out the scores, and add up half of
+ * the columns. */
+template <int WIDTH>
+constexpr int TEAM_COLUMNS = MIN(WIDTH, 128);
+template <int WIDTH>
+constexpr int THREADS = WIDTH / TEAM_COLUMNS<WIDTH> *TEAM_THREADS;
+
+template <int WIDTH>
+struct Shared {
+    SharedTile<TILE_QUERIES, WIDTH> queries;
+    SharedTile<PAGE_TOKENS, WIDTH> keys, values;
+};
+
+/* Numbers that leave room for all of a sequence's tiles before the next one's, and need no sum over the sequences. */
+__device__ int first_tile_of(const Batch &batch, int sequence, int group)
+{
+    return int(int64_t(batch.sequences[sequence].first_row) * group / TILE_QUERIES) + sequence;
+}
+
+struct Tile {
+    Sequence sequence;
+    int group;
+    int first_query;
+    int query_count; /* not positive where the block has no work */
+
+    /* Queries past the end repeat the last. */
+    __device__ int row(int query) const
+    {
+        return sequence.first_row + (first_query + min(query, query_count - 1)) / group;
+    }
+
+    __device__ int head(int query) const
+    {
+        return blockIdx.y * group + (first_query + min(query, query_count - 1)) % group;
+    }
+};
+
+/* Later tiles see more keys, so they go first. */
+__device__ Tile find_tile(const Batch &batch, Selection selection, int group)
+{
+    const int number = gridDim.x - 1 - blockIdx.x;
+    int low = 0, high = batch.counts->sequences - 1;
+    if (high < 0)
+        return {};
+    while (low < high) {
+        const int middle = (low + high + 1) / 2;
+        if (first_tile_of(batch, middle, group) <= number)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    const Sequence sequence = batch.sequences[low];
+    const int first_query = (number - first_tile_of(batch, low, group)) * TILE_QUERIES;
+    const bool is_selected = selection.holds_row(*batch.counts, sequence.first_row);
+    return {sequence, group, first_query,
+            is_selected ? min(sequence.row_count * group - first_query, TILE_QUERIES) : 0};
+}
+
+/* The whole block calls this. Without a block mask, some row sees each page of the tile's range. */
+__device__ int next_seen_page(const RowSight (&rows)[2], int page, int end)
+{
+    while (rows[0].words && page < end && !__syncthreads_or((rows[0].seen(page) | rows[1].seen(page)) != 0))
+        page++;
+    return page;
+}
+
+template <int COUNT>
+__device__ void weigh(float (&scores)[COUNT][4], Softmax &softmax, const Sight &sight, const RowSight (&rows)[2],
+                      int page, float scale)
+{
+    if (sight.soft_cap > 0) {
+#pragma unroll
+        for (int i = 0; i < COUNT * 4; i++)
+            scores[i / 4][i % 4] = sight.capped(scores[i / 4][i % 4] * scale);
+        scale = 1;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+        if (const uint64_t seen = rows[half].seen(page); seen != UINT64_MAX)
+            hide_unseen(scores, half, seen);
+    softmax.weigh(scores, scale);
+}
+
+template <typename T, int WIDTH>
+__global__ void __launch_bounds__(THREADS<WIDTH>)
+    attend(Layer<T> layer, Sight sight, Results<T> results, Batch batch, Selection selection)
+{
+    extern __shared__ __align__(128) char memory[];
+    auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
+    wait_for_previous();
+    const Tile tile = find_tile(batch, selection, layer.query_heads / layer.kv_heads);
+    if (tile.query_count <= 0)
+        return;
+
+    const int warp_query = threadIdx.x % TEAM_THREADS / WARP * WARP_ROWS;
+    const int first_column = threadIdx.x / TEAM_THREADS * TEAM_COLUMNS<WIDTH>;
+    const bool has_queries = warp_query < tile.query_count;
+    RowSight rows[2];
+    Softmax softmax;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int query = warp_query + row_of_half(half);
+        rows[half] = sight.of(batch, tile.sequence, tile.row(query));
+        /* The sink counts once: in the first part, and in one of its row's four lanes. */
+        softmax.max[half] = blockIdx.z == 0 ? sight.first_max(tile.head(query)) : -FLT_MAX;
+        softmax.lane_sum[half] = sight.sinks && blockIdx.z == 0 && threadIdx.x % 4 == 0;
+    }
+    const PartRange pages = own_part(sight.of(batch, tile.sequence, tile.row(0)).first_key / PAGE_TOKENS,
+                                     sight.of(batch, tile.sequence, tile.row(TILE_QUERIES)).last_key / PAGE_TOKENS + 1);
+
+    const uint64_t policy = read_again_policy();
+    auto request = [&](SharedTile<PAGE_TOKENS, WIDTH> &to, int page, int plane) {
+        const T *from = layer.cached(rows[0].pages[page], plane);
+        to.template request<THREADS<WIDTH>>([&](int token) { return from + token * WIDTH; },
+                                            tile.sequence.kv_length - page * PAGE_TOKENS, policy);
+        commit_requests();
+    };
+    int page = next_seen_page(rows, pages.first, pages.end);
+    if (page < pages.end) {
+        shared.queries.template request<THREADS<WIDTH>>(
+            [&](int query) { return layer.input(tile.row(query), tile.head(query)); }, TILE_QUERIES, policy);
+        request(shared.keys, page, blockIdx.y);
+    }
+
+    Fragments<TEAM_COLUMNS<WIDTH>> totals = {};
+    while (page < pages.end) {
+        wait_for_requests<0>();
+        __syncthreads();
+        request(shared.values, page, layer.kv_heads + blockIdx.y);
+        Fragments<PAGE_TOKENS> scores = {};
+        if (has_queries)
+            add_dots<T>(scores, shared.queries, warp_query, shared.keys);
+
+        const int next_page = next_seen_page(rows, page + 1, pages.end);
+        wait_for_requests<0>();
+        __syncthreads();
+        if (next_page < pages.end)
+            request(shared.keys, next_page, blockIdx.y);
+        if (has_queries) {
+            weigh(scores, softmax, sight, rows, page, layer.scale);
+            softmax.correct(totals);
+            add_weighted<T>(totals, scores, shared.values, first_column);
+        }
+        page = next_page;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int query = warp_query + row_of_half(half);
+        results.store(totals, softmax, half, query < tile.query_count, tile.row(query), tile.head(query), first_column);
+    }
+}
+
+template <typename T, int WIDTH>
+bool launch_attend(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
+{
+    const AttentionSpec &spec = op.spec;
+    const int rows = step.shape.rows,
+              part_count = choose_part_count(context, step.shape, spec.kv_heads, spec.window_tokens);
+    const Results<T> results = {data_of<T>(op.out), spec.query_heads, WIDTH, static_cast<float *>(workspace),
+                                part_count};
+    const int64_t tiles =
+        int64_t(rows) * (spec.query_heads / spec.kv_heads) / TILE_QUERIES + MIN(rows, context.limits.slots);
+    const Grid grid = {dim3(unsigned(tiles), spec.kv_heads, part_count), THREADS<WIDTH>, sizeof(Shared<WIDTH>)};
+    return launch(context, attend<T, WIDTH>, grid, error, Layer<T>(op), Sight(op), results, *step.batch,
+                  Selection{step.shape.has_short, step.shape.has_long}) &&
+           join_parts(context, results, step, error);
+}
+
+bool run(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
+{
+    return run_rotate_and_store(context, op, step, error) && with_narrow_type(op.spec.kv_dtype, [&](auto zero) {
+               using T = decltype(zero);
+               const int width = op.spec.head_width;
+               const auto launcher = width == 64    ? launch_attend<T, 64>
+                                     : width == 128 ? launch_attend<T, 128>
+                                                    : launch_attend<T, 256>;
+               return launcher(context, op, step, workspace, error);
+           });
+}
+
+bool supports(const Context &, const AttentionSpec &spec, Error *error)
+{
+    if (spec.head_width != 64 && spec.head_width != 128 && spec.head_width != 256)
+        return error_set(error, ERROR_UNSUPPORTED,
+                         "Tensor-core attention needs heads of 64, 128 or 256 values, not %d.", spec.head_width);
+    return check_narrow_type(spec, error);
+}
+
+size_t workspace_bytes(const Context &context, const AttentionSpec &spec)
+{
+    return parts_bytes(context, spec.query_heads, spec.kv_heads, spec.head_width);
+}
+
+} // namespace
+
+const AttentionBackend FLEX_ATTENTION = {"flex_attention", supports, workspace_bytes, needs_no_plan, run};
