@@ -115,3 +115,12 @@ def test_requests_that_trickle_are_given_up(server):
             reply, body = read_reply(connection)
             assert reply.status == body["code"] == 408 and "too slowly" in body["message"]
         assert exchange(resting, request)[0].status == 200
+
+
+def test_a_text_far_beyond_the_context_is_refused_by_its_start(server):
+    text = "aé " * MIB
+    message = server.post("/generate", {"text": text}).json()["message"]
+    assert message == "The input (over 65536 tokens) is longer than the model's context length (32768 tokens)."
+    assert server.post("/v1/messages/count_tokens", {"messages": [{"role": "user", "content": text}]}).json() == {
+        "input_tokens": 4 * MIB + len("#user: #\n#assistant: ")
+    }

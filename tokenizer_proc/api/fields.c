@@ -6,6 +6,10 @@
 #include "tokenizer_proc/api/bootstrap.h"
 #include "tokenizer_proc/limits.h"
 
+enum {
+    SAMPLED_BYTES_PER_TOKEN = 16, /* four times what prose takes */
+};
+
 /* The parser's tree can be hundreds of times the size of its text, so its size is bounded before it is built. */
 static bool check_tree_size(Text text, Error *error)
 {
@@ -184,10 +188,31 @@ bool fields_read_texts(Call *call, const Json *value, const char *key, TextList 
     return true;
 }
 
+/* Tokenizing the largest body takes many seconds, so a prompt that is unlikely to fit is first judged by its start. The
+ * cut changes only the few tokens around it, and the margin is a whole context. */
+static bool check_start_of_prompt(const Call *call, Text text, Error *error)
+{
+    const ServedModel *model = call->model;
+    size_t context_tokens = (size_t)model->config.context_tokens, end = SAMPLED_BYTES_PER_TOKEN * context_tokens;
+    if (text.length <= 2 * end || text.length <= SMALL_REQUEST_BYTES || !call->endpoint->write_reply ||
+        model->options->allow_auto_truncate)
+        return true;
+    while (end > 0 && (text.bytes[end] & 0xc0) == 0x80)
+        end--;
+    TokenIds ids = {0};
+    bool ok = tokenizer_encode(model->tokenizer, text_slice(text, 0, end), false, &ids, error);
+    free(ids.items);
+    return ok && (ids.count <= 2 * context_tokens ||
+                  error_set(error, ERROR_BAD_REQUEST,
+                            "The input (over %zu tokens) is longer than the model's context length (%zu tokens).",
+                            2 * context_tokens, context_tokens));
+}
+
 bool fields_tokenize(Call *call, Text text, bool add_special_tokens, TokenList *tokens, Error *error)
 {
     TokenIds ids = {0};
     bool ok = served_model_require_tokenizer(call->model, "Text as input", error) &&
+              check_start_of_prompt(call, text, error) &&
               tokenizer_encode(call->model->tokenizer, text, add_special_tokens, &ids, error);
     if (ok)
         *tokens = (TokenList){arena_copy(&call->arena, ids.items, ids.count * sizeof *ids.items), ids.count};
