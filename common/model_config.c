@@ -2,6 +2,7 @@
 
 #include "common/arithmetic.h"
 #include "common/context_config.h"
+#include "common/encoder_family.h"
 #include "common/generation_config.h"
 #include "common/json.h"
 #include "common/memory.h"
@@ -152,6 +153,17 @@ static bool read_model(ModelConfig *config, const Json *model, const Options *op
            generation_config_read_eos(config, model, family->eos_token, error);
 }
 
+static bool read_any_model(ModelConfig *config, Json *model, const char *folder, const Options *options, Error *error)
+{
+    const EncoderFamily *family = encoder_family_find(model);
+    EncoderConfig encoder = {0};
+    if ((family && !encoder_family_restate(family, model, &encoder, error)) ||
+        !read_model(config, model, options, error))
+        return false;
+    config->encoder = encoder;
+    return encoder_family_complete(family, config, model, folder, options, error);
+}
+
 static bool apply_overrides(Json *model, const char *text, Error *error)
 {
     if (!text)
@@ -166,12 +178,13 @@ static bool apply_overrides(Json *model, const char *text, Error *error)
     return is_object || error_set(error, ERROR_BAD_REQUEST, "--json-model-override-args must be a JSON object.");
 }
 
-static bool load_model_file(ModelConfig *config, const char *path, const Options *options, Error *error)
+static bool load_model_file(ModelConfig *config, const char *folder, const char *path, const Options *options,
+                            Error *error)
 {
     Json *model = NULL;
     bool ok = json_parse_file(path, &model, error) &&
               apply_overrides(model, options->json_model_override_args, error) &&
-              (read_model(config, model, options, error) || error_prefix(error, "%s", path));
+              (read_any_model(config, model, folder, options, error) || error_prefix(error, "%s", path));
     json_release(model);
     return ok;
 }
@@ -180,8 +193,8 @@ bool model_config_load(ModelConfig *config, const char *folder, const Options *o
 {
     char *model_path = string_format("%s/config.json", folder);
     char *generation_path = string_format("%s/generation_config.json", folder);
-    bool ok =
-        load_model_file(config, model_path, options, error) && generation_config_load(config, generation_path, error);
+    bool ok = load_model_file(config, folder, model_path, options, error) &&
+              generation_config_load(config, generation_path, error);
     free(model_path);
     free(generation_path);
     return ok;

@@ -1,5 +1,6 @@
 #include "common/model_family.h"
 
+#include "common/encoder_family.h"
 #include "common/memory.h"
 
 #define DEEPSEEK_V3_DEFAULTS                                                                                        \
@@ -153,6 +154,7 @@ const Family *model_family_find(const Json *model, Error *error)
     TextBuffer known = {0};
     for (size_t i = 0; i < COUNT_OF(FAMILIES); i++)
         text_buffer_format(&known, "%s%s", i ? ", " : "", FAMILIES[i].defaults.architecture);
+    encoder_family_list(&known);
     error_write(error, ERROR_UNSUPPORTED, "The architecture \"%.*s\" is not supported. These are: %s.",
                 TEXT_ARGUMENTS(name), known.bytes);
     text_buffer_release(&known);

@@ -164,12 +164,6 @@ static const Flag protocol_flags[] = {
     {0},
 };
 
-static const Flag model_kind_flags[] = {
-    SWITCH("is-embedding"),
-    SWITCH("enable-multimodal"),
-    {0},
-};
-
 static const Flag offload_flags[] = {
     UNLESS("cpu-offload-gb", "0"),
     SWITCH("enable-hierarchical-cache"),
@@ -199,7 +193,6 @@ const FlagGroup sglang_flag_groups[] = {
     {"pipeline parallelism", FLAG_REFUSED, pipeline_flags},
     {"TLS", FLAG_REFUSED, tls_flags},
     {"gRPC or KV events", FLAG_REFUSED, protocol_flags},
-    {"embedding or multimodal models", FLAG_REFUSED, model_kind_flags},
     {"moving weights or KV off the device", FLAG_REFUSED, offload_flags},
     {"custom handling of logits", FLAG_REFUSED, logit_flags},
     {0},

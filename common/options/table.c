@@ -44,6 +44,16 @@ static const Flag model_flags[] = {
     {COUNT(context_length, "context-length"), .shared = true,
      .help = "The most tokens in a prompt and its reply together, if not the model's own limit."},
     {SWITCH(skip_tokenizer_init, "skip-tokenizer-init"), .help = "Load no tokenizer: token ids in, token ids out."},
+    {SWITCH(is_embedding, "is-embedding"), .shared = true,
+     .help = "Serve a decoder's embeddings in place of its text. An embedding model is known without it."},
+    {SWITCH(enable_multimodal, "enable-multimodal"),
+     .help = "Insist on a model that takes images or audio. Such a model takes them without it."},
+    {STRING(allowed_media_domains, "allowed-media-domains"),
+     .help = "The hosts, separated by commas, from which a request may have images and audio downloaded."},
+    {STRING(allowed_local_media_path, "allowed-local-media-path"),
+     .help = "The folder from which a request may have images and audio read."},
+    {INTEGER(max_image_pixels, "max-image-pixels", 1, 1 << 30), .initial = "67108864",
+     .help = "The most pixels in an image, before it is resized."},
     {0},
 };
 

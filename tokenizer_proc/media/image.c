@@ -74,14 +74,15 @@ static bool decode_jpeg(Decoding *decoding)
     tjhandle decoder = tjInitDecompress();
     CHECK(decoder);
     int width = 0, height = 0, sampling, colours = TJCS_RGB;
-    int status = tjDecompressHeader3(decoder, bytes, length, &width, &height, &sampling, &colours);
-    /* It also fails on chroma sampling that it has no name for, which it can still decode. */
-    bool ok = (width > 0 || is_usable(decoder, status, decoding->error)) && make_room(decoding, height, width);
+    /* Its status says little: it fails on chroma sampling that it has no name for, and passes a file with no image. */
+    tjDecompressHeader3(decoder, bytes, length, &width, &height, &sampling, &colours);
+    bool ok = width > 0 ? make_room(decoding, height, width)
+                        : refuse_damage(decoding->error, "JPEG", "its header is damaged or of an unknown kind");
     if (ok) {
         uint8_t *inks =
             colours == TJCS_CMYK || colours == TJCS_YCCK ? memory_allocate((size_t)height * width, INK_CHANNELS) : NULL;
-        status = tjDecompress2(decoder, bytes, length, inks ? inks : decoding->image.pixels, width, 0, height,
-                               inks ? TJPF_CMYK : TJPF_RGB, TJFLAG_LIMITSCANS);
+        int status = tjDecompress2(decoder, bytes, length, inks ? inks : decoding->image.pixels, width, 0, height,
+                                   inks ? TJPF_CMYK : TJPF_RGB, TJFLAG_LIMITSCANS);
         ok = is_usable(decoder, status, decoding->error);
         if (inks)
             mix_inks(decoding->image, inks);

@@ -14,8 +14,8 @@ static bool require_token(const Json *object, const char *key, int32_t vocabular
 static bool read_bans(const Json *file, const char *key, int32_t vocabulary_size, TokenIds *tokens, Error *error)
 {
     const Json *list = json_get(file, key);
-    if (json_count(list) > STOP_TOKENS_MAX)
-        return error_set(error, ERROR_UNSUPPORTED, "%s has more than %d tokens.", key, STOP_TOKENS_MAX);
+    if (json_count(list) > LOGIT_BIASES_MAX / 2)
+        return error_set(error, ERROR_UNSUPPORTED, "%s has more than %d tokens.", key, LOGIT_BIASES_MAX / 2);
     for (size_t i = 0; i < json_count(list); i++) {
         int64_t token = json_integer(json_at(list, i));
         bool is_new = token >= 0 && token < vocabulary_size;

@@ -2,8 +2,10 @@
 
 #include <math.h>
 
+#include "tp_worker/models/encoder_builder.h"
 #include "tp_worker/models/feed_forward.h"
 #include "tp_worker/models/latent_attention.h"
+#include "tp_worker/models/vision.h"
 
 /* What is worked out once a step, for all the layers. */
 typedef struct {
@@ -111,6 +113,8 @@ static Positions begin_positions(Builder *b, const ModelConfig *config)
     rope_frequencies(&config->rope, config->head_width, config->context_tokens, frequencies);
     positions.angles = positions.window_angles =
         begin_step(b, attention_spec(b, config, false), frequencies, (float)config->rope.amplitude);
+    if (config->encoder.tower_kind == TOWER_QWEN)
+        vision_rotate_by_axes(b, config, frequencies, positions.angles);
     if (config->window_rope.theta > 0) {
         rope_frequencies(&config->window_rope, config->head_width, config->context_tokens, frequencies);
         positions.window_angles = rope_angles(b, config->head_width, frequencies, (float)config->window_rope.amplitude);
@@ -154,7 +158,7 @@ ModelEnds decoder_forward(Builder *b, const ModelConfig *config)
     }
     builder_leave(b);
 
-    if (!config->ties_embeddings)
+    if (!config->ties_embeddings && !config->encoder.pooling.pooling)
         vocabulary = declare_vocabulary(b, "lm_head", NULL, config->vocabulary_size, config->hidden_width);
     vocabulary.logit_cap = (float)config->logit_cap;
     ends.head = vocabulary;
@@ -166,5 +170,13 @@ void decoder_record(Builder *b, const ModelConfig *config)
 {
     ModelEnds ends = decoder_forward(b, config);
     b->model->ends = arena_copy(&b->model->manifest.arena, &ends, sizeof ends);
-    predict(b, (Stream){.residual = ends.residual}, ends.final_norm, ends.head);
+    Stream last = {.residual = ends.residual};
+    if (!config->encoder.pooling.pooling) {
+        predict(b, last, ends.final_norm, ends.head);
+        return;
+    }
+    /* An embedder may be stored with its head, or else without the name of its body. */
+    declare_unused_prefix(b, "lm_head.");
+    declare_alias(b, "model.", "");
+    select_rows(b, last, ends.final_norm);
 }
