@@ -1,5 +1,6 @@
 """A broken draft is only rejected, so its logits are compared with a reference's."""
 
+import importlib
 import json
 import shutil
 import subprocess
@@ -11,10 +12,11 @@ from safetensors.torch import load_file
 from models.checkpoints import edit_config
 from models.drafts import DRAFT_TOKENS, save
 from models.reference import FLOAT32_TOLERANCE
-from support.programs import LIBEXEC
+from support.programs import LIBEXEC, ROOT
 
 CHAIN = ("--speculative-num-steps", 3)
 TREE = (*CHAIN, "--speculative-eagle-topk", 3, "--speculative-num-draft-tokens", 10)
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 FLOAT16_TOLERANCE = 0.1  # The logits have a deviation of 1, and a wrong detail moves them by about that.
 
 
@@ -52,6 +54,24 @@ def test_logits_match_the_reference(drive, draft, device, kind, shape):
         assert errors.max() < FLOAT32_TOLERANCE
     else:  # Rounding may flip a near tie between experts.
         assert errors.quantile(0.9 if kind == "nextn" else 1.0) < FLOAT16_TOLERANCE
+
+
+@torch.no_grad()
+def test_the_trainer_writes_the_head_that_it_trains(drive, draft, device, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools" / "eagle3")
+    target, taps = draft("eagle3").target, [0, 3, 6]
+    torch.manual_seed(0)
+    head = importlib.import_module("head").Head(target.config).bfloat16().float()
+    lm_head = target.lm_head.weight[DRAFT_TOKENS]
+    head.save(tmp_path, taps, DRAFT_TOKENS, lm_head)
+
+    lines = lines_of(drive(draft("eagle3"), *CHAIN, "--speculative-draft-model-path", tmp_path))
+    for row in [line for line in lines if "logits" in line][:5]:
+        states = target.model(torch.tensor([row["tokens"][:-1]]), output_hidden_states=True).hidden_states
+        embeddings = target.model.embed_tokens(torch.tensor([row["tokens"] + row["path"]]))
+        levels = head(torch.cat([states[tap + 1] for tap in taps], -1), embeddings, len(row["path"]) + 1)
+        error = (torch.tensor(row["logits"]) - lm_head @ levels[-1][0, -1]).abs().max()
+        assert error < (FLOAT32_TOLERANCE if device == "cpu" else FLOAT16_TOLERANCE)
 
 
 def best_paths(rows, tokens, branches, count):
@@ -104,9 +124,6 @@ def number_the_layer(folder, tensors):
 def export_the_layer(folder, tensors):
     edit_config(folder, architectures=["DeepseekV3ForCausalLMNextN"], num_hidden_layers=1)
     return {name.replace("layers.2.", "layers.0."): value for name, value in tensors.items() if "layers.2." in name}
-
-
-LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 @pytest.mark.parametrize(("kind", "change"), [("eagle3", number_the_layer), ("nextn", export_the_layer)])

@@ -73,7 +73,8 @@ def test_drafts_change_nothing(serve, plain, draft, on_cpu, kind, flags, layout)
     server = serve(*draft(kind).flags, FIXED, *flags, *layout, *CRAMPED, model=folder)
     replies = run(server)
     assert_same(replies, expected)
-    assert accepted(replies) > 20
+    assert accepted(replies) > 20 and sum(reply["num_retractions"] for reply in replies) > 0
+    print("MARGIN", accepted(replies), sum(reply["num_retractions"] for reply in replies))
 
     again = generate(server, ALL_PROMPTS[-3:] * 2, MORE_SAMPLING * 2, top_logprobs_num=2)
     assert any(reply["cached_tokens"] for reply in again)
