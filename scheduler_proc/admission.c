@@ -34,6 +34,7 @@ static int32_t pages_to_reserve(const Shard *shard, const Request *request, int3
 {
     int32_t growth =
         MIN(pages_for(shard, request_row_limit(request)) - held_pages, pages_for(shard, EXPECTED_GROWTH_TOKENS_MAX));
+    growth = MAX(growth, 0); /* a tree of guesses may have pages past the limit */
     return growth - (int32_t)(growth * (1.0 - shard->reserve_share));
 }
 

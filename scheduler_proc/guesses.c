@@ -40,9 +40,10 @@ bool guesses_issue(Shard *shard, Step *step, Request *request)
     /* A page is left for each stream's next row. */
     int32_t page_count = (int32_t)request->table.pages.count;
     int64_t most_pages = page_count + MAX(page_pool_available_count(shard->pool) - shard->stream_count, 0);
-    int64_t most_room = MIN(request_row_limit(request), most_pages * scheduler->page_tokens) - request->issued_rows;
+    int64_t most_room = MIN(scheduler->request_tokens_max, most_pages * scheduler->page_tokens) - request->issued_rows;
     most_room = MIN(most_room, 1 + shard->spare_guess_rows);
     int32_t depth = guess_policy_depth(&scheduler->guess_policy, request->guess_record);
+    depth = MIN(depth, request_row_limit(request) - request->issued_rows - 1);
     while (depth > 0 && speculation_room(speculation, depth) > most_room)
         depth--;
     if (depth == 0)
@@ -62,7 +63,7 @@ bool guesses_issue(Shard *shard, Step *step, Request *request)
 static void take_back_wrong_guesses(GuessPolicy *policy, StepSequence *sequence, int32_t accepted)
 {
     Request *request = sequence->request;
-    int32_t guessed = sequence->guess_count;
+    int32_t guessed = sequence->guess_depth;
     sequence->end = sequence->start + 1 + accepted;
     request->open_guesses -= guessed;
     request->issued_rows -= guessed - accepted;

@@ -1,5 +1,5 @@
 /* Steps that yield several tokens. The scheduler plans a step before it knows how many of the last one's guesses were
- * right, so it counts them all as issued, finds pages for that, and takes the wrong ones back when it is told. */
+ * right, so it counts a whole path of them as issued, and takes the wrong ones back when it is told. */
 #pragma once
 
 #include "scheduler_proc/state.h"

@@ -116,8 +116,8 @@ void step_add_guesses(Step *step, int32_t depth, int32_t count)
     StepSequence *sequence = &step->sequences.items[step->sequences.count - 1];
     sequence->guess_depth = step->guess_depths.items[step->sequences.count - 1] = depth;
     sequence->guess_count = count;
-    sequence->request->issued_rows += count;
-    sequence->request->open_guesses += count;
+    sequence->request->issued_rows += depth;
+    sequence->request->open_guesses += depth;
     step->row_count += count;
     step->has_long = true;
     step->guesser_count++;

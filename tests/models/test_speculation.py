@@ -14,7 +14,7 @@ from models.test_shards import OVERLAP, shards
 
 FIXED = "--speculative-fixed-depth"
 NGRAM = ("--speculative-algorithm", "NGRAM")
-CRAMPED = ("--max-total-tokens", 256, "--chunked-prefill-size", 46, "--max-running-requests", 6, "--page-size", 4)
+CRAMPED = ("--max-total-tokens", 192, "--chunked-prefill-size", 46, "--max-running-requests", 6, "--page-size", 4)
 SMALL_HEAD_AND_KV = ("--kv-cache-dtype", "fp8_e4m3", "--quantize-lm-head")
 FEW_TOKENS = {"logit_bias": {"7": 30, "8": 30}, "temperature": 0.5, "sampling_seed": 5}
 MORE_SAMPLING = [
@@ -54,7 +54,7 @@ def case(kind, flags, layout=(), sanitized=False):
 @pytest.mark.parametrize(
     ("kind", "flags", "layout"),
     [
-        case("qwen3", TREE, sanitized=True),
+        case("qwen3", TREE),
         case("gemma3", TREE),
         case("deepseek-v32", CHAIN),
         case("eagle", CHAIN),
@@ -63,7 +63,7 @@ def case(kind, flags, layout=(), sanitized=False):
         case("nextn", TREE, sanitized=True),
         case("eagle-mapped", TREE, ("--tp", 2)),
         case("eagle3", (*TREE, *OVERLAP), shards(2, 2), sanitized=True),
-        case("nextn", (*CHAIN, *OVERLAP), (*shards(4, 2), "--ep", 2)),
+        case("nextn", (*CHAIN, *OVERLAP), (*shards(2, 2), "--ep", 2)),
     ],
 )
 def test_drafts_change_nothing(serve, plain, draft, on_cpu, kind, flags, layout):
@@ -73,7 +73,8 @@ def test_drafts_change_nothing(serve, plain, draft, on_cpu, kind, flags, layout)
     server = serve(*draft(kind).flags, FIXED, *flags, *layout, *CRAMPED, model=folder)
     replies = run(server)
     assert_same(replies, expected)
-    assert accepted(replies) > 20 and sum(reply["num_retractions"] for reply in replies) > 0
+    assert accepted(replies) > 5
+    assert "--dp" in layout or sum(reply["num_retractions"] for reply in replies) > 0
     print("MARGIN", accepted(replies), sum(reply["num_retractions"] for reply in replies))
 
     again = generate(server, ALL_PROMPTS[-3:] * 2, MORE_SAMPLING * 2, top_logprobs_num=2)

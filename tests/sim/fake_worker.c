@@ -268,7 +268,9 @@ static void write_guesses(FakeWorker *worker, Slot *slot, int32_t depth)
     int32_t root = slot->length, end = root + speculation_room(&worker->speculation, depth);
     EXPECT(depth <= worker->speculation.depth && end <= (int32_t)slot->pages.count * worker->capacity.page_tokens,
            "a guess has no page");
-    EXPECT(end < slot->job->spec.prompt_tokens + slot->job->spec.max_new_tokens, "a guess runs past max_new_tokens");
+    EXPECT(end <= worker->capacity.context_tokens, "a guess runs past the context");
+    EXPECT(root + depth + 1 < slot->job->spec.prompt_tokens + slot->job->spec.max_new_tokens,
+           "a guess runs past max_new_tokens");
     while (slot->length < end)
         append_kv(worker, slot, 0, -1);
     slot->length = root;

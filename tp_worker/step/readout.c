@@ -19,6 +19,7 @@ typedef struct {
     const GuessNode *guesses;
     int32_t node;
     int32_t node_count;
+    int32_t guess_depth;
     uint32_t earlier_wrong_guesses; /* the slot's, when its position was worked out */
 } WantedRow;
 
@@ -101,6 +102,7 @@ static void consider_row(Readout *readout, const PlannedSequence *sequence, int3
                      .guesses = sequence->guesses,
                      .node = sequence->guesses ? offset : 0,
                      .node_count = sequence->guesses ? sequence->row_count : 1,
+                     .guess_depth = sequence->guess_depth,
                      .earlier_wrong_guesses = sequence->slot->wrong_guesses};
     if (draws || row.is_scored || row.keeps_hidden_state)
         readout->rows[readout->row_count++] = row;
@@ -359,7 +361,7 @@ static uint64_t settle_root(Readout *readout, const WantedRow *root, const Logit
         report->hidden_states->first_position -= excess;
 
     uint64_t path = path_accepted(root->guesses, results, root->node_count);
-    int32_t wrong = root->node_count - path_length(path);
+    int32_t wrong = 1 + root->guess_depth - path_length(path);
     slot->length -= wrong;
     slot->wrong_guesses += (uint32_t)wrong;
     if (root->guesses)

@@ -75,10 +75,11 @@ static bool plan_sequences(StepPlan *plan, SlotTable *table, const Pb__Step *ste
         if (token_count == 0 && !slot->has_drawn)
             return error_set(error, ERROR_SYSTEM, "Slot %d has drawn no token to go on from.", slot->index);
         slot->has_drawn = follower == FOLLOWER_DRAW;
-        slot->length -= room - row_count;
+        int32_t first_position = slot->length - room;
+        slot->length = first_position + MAX(token_count, 1 + depth);
         plan->sequences[i] = (PlannedSequence){.slot = slot,
                                                .row_count = row_count,
-                                               .first_position = slot->length - row_count,
+                                               .first_position = first_position,
                                                .tokens = token_count ? &step->tokens[first_token] : NULL,
                                                .follower = follower,
                                                .guess_depth = depth};
