@@ -90,12 +90,12 @@ static Rig *rig_create_with(Scratch *scratch, QueueCounts *queue, int32_t split_
 
     rig->trace = trace_create(0, 0);
     rig->layout = layout_make(&rig->options, 1, queue ? 16 : 0, STEP_ROWS);
-    RunnerConfig runner = {backend,
-                           &rank->model,
-                           &rank->buffers,
-                           rig->trace,
-                           {VOCABULARY, .returns_hidden_states = true},
-                           rank->page_count,
+    RunnerConfig runner = {.backend = backend,
+                           .model = &rank->model,
+                           .buffers = &rank->buffers,
+                           .trace = rig->trace,
+                           .sampling = {VOCABULARY, .returns_hidden_states = true},
+                           .page_count = rank->page_count,
                            .context_tokens = OWN_PAGES,
                            .layout = rig->layout,
                            .groups_prefixes = true,
