@@ -1,0 +1,3 @@
+add_executable(media_driver media_driver.c)
+set_target_properties(media_driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/libexec)
+target_link_libraries(media_driver PRIVATE sluice_media)
