@@ -92,6 +92,7 @@ static void write_plain_row(const Recoder *recoder, size_t row, char *out)
 {
     const WeightSlice *slice = recoder->task->slice;
     LooseRow loose = loose_at(recoder, row, 0);
+    CHECK(recoder->column_groups);
     for (int32_t i = 0; i < slice->columns.count; i++) {
         int32_t column = slice->columns.first + i, group = recoder->column_groups[column];
         recoder->values[i] =
@@ -150,6 +151,7 @@ static bool store_order(Recoder *recoder, Error *error)
 static bool run(Recoder *recoder, Error *error)
 {
     const Recoding *task = recoder->task;
+    CHECK(task->packed || (task->slice->target->format.code && !task->slice->target->format.ordered_rows));
     if (task->packed && !(recoder->column_groups = packed_read_groups(task->packed, error)))
         return false;
     if (task->slice->target->format.ordered_rows && !store_order(recoder, error))
