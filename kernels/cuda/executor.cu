@@ -26,8 +26,8 @@ static void raise_to(size_t &need, size_t bytes)
 static bool admit_attention(Executor &executor, const BackendConfig &config, const Op &op, const AttentionSpec &spec,
                             WorkspaceNeeds &needs, Error *error)
 {
-    if (dtype_is_fp8(spec.kv_dtype))
-        return error_set(error, ERROR_UNSUPPORTED, "The CUDA backend has no 8-bit KV cache.");
+    if (dtype_is_fp8(spec.kv_dtype) && config.dtype == DTYPE_F32)
+        return error_set(error, ERROR_UNSUPPORTED, "On a GPU, an 8-bit KV cache needs a 16-bit --dtype.");
     Attention &attention = op.is_draft ? executor.draft_attention : executor.attention;
     if (!attention_admit(attention, executor.context, config, op, error))
         return false;

@@ -22,7 +22,8 @@ typedef struct {
     unsigned features;
     int32_t window_tokens;
     float soft_cap;
-    MaskRule mask; /* one that needs bits gets random ones */
+    MaskRule mask;  /* one that needs bits gets random ones */
+    DType kv_dtype; /* if it has 8 bits */
 } Model;
 
 static const Model models[] = {
@@ -45,6 +46,10 @@ static const Model models[] = {
     {DTYPE_F16, 2, 1, 64, 8, SINKS | REFERENCE | QUICK, .mask = MASK_SPANS},
     {DTYPE_F32, 2, 2, 24, 4, WINDOW_PAGES, .window_tokens = 37, .soft_cap = 1.5f, .mask = MASK_DOCUMENT},
     {DTYPE_BF16, 4, 2, 256, 64, QK_NORM | WINDOW_PAGES | FAR_PAGES | GPU_ONLY, .window_tokens = 1000, .soft_cap = 2},
+    {DTYPE_BF16, 2, 1, 128, 16, QK_NORM | REFERENCE | QUICK, .kv_dtype = DTYPE_E4M3},
+    {DTYPE_F16, 1, 1, 24, 4, .kv_dtype = DTYPE_E5M2},
+    {DTYPE_F16, 8, 2, 64, 64, SINKS | GPU_ONLY, .window_tokens = 128, .kv_dtype = DTYPE_E5M2},
+    {DTYPE_BF16, 4, 2, 256, 64, GPU_ONLY, .kv_dtype = DTYPE_E4M3},
     {DTYPE_F16, 2, 1, 256, 64, .features = GPU_ONLY | QUICK},
     {DTYPE_BF16, 64, 8, 64, 64, .features = SINKS | GPU_ONLY},
     {DTYPE_BF16, 80, 1, 128, 64, GPU_ONLY, .window_tokens = 300, .mask = MASK_DOCUMENT},
@@ -74,6 +79,7 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
                  config.decode_attention_backend ? " in a hybrid" : "");
     int32_t width = model->width;
     AttentionSpec spec = {model->query_heads, model->kv_heads, width, 1 / sqrtf(width), .kv_dtype = model->dtype};
+    spec.kv_dtype = dtype_is_fp8(model->kv_dtype) ? model->kv_dtype : model->dtype;
     spec.mask = model->mask;
     spec.window_tokens = model->window_tokens;
     spec.has_window_pages = model->features & WINDOW_PAGES;
@@ -88,6 +94,7 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
         layer->key_norm = rig_array(rig, rig->dtype, 1, width);
     }
     pool_declare(&layer->pool, rig, model->page_tokens, 2 * spec.kv_heads, width, model->features & FAR_PAGES);
+    layer->pool.kv->tensor.dtype = spec.kv_dtype;
     layer->pool.window_tokens = spec.has_window_pages ? spec.window_tokens : 0;
     layer->sinks = model->features & SINKS ? rig_array(rig, DTYPE_F32, 1, spec.query_heads) : NULL;
     layer->sights = sights_declare(&layer->pool, spec, 0);

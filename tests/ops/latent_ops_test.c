@@ -20,6 +20,7 @@ typedef struct {
     unsigned features;
     int32_t chosen_count;
     MaskRule mask;
+    DType kv_dtype; /* if it has 8 bits */
 } Model;
 
 static const Model models[] = {
@@ -32,6 +33,9 @@ static const Model models[] = {
     {DTYPE_F32, 3, 16, {32, 16, 8}, 4, QUICK, .chosen_count = 70},
     {DTYPE_BF16, 2, 16, {32, 16, 8}, 16, STACKED, .mask = MASK_SPANS},
     {DTYPE_BF16, 72, 64, {512, 128, 128}, 64, FAR_PAGES | NAMED | GPU_ONLY | QUICK, .chosen_count = 300},
+    {DTYPE_BF16, 2, 8, {40, 16, 8}, 16, STACKED, .kv_dtype = DTYPE_E4M3},
+    {DTYPE_BF16, 16, 64, {512, 128, 128}, 64, NAMED | GPU_ONLY | QUICK, .kv_dtype = DTYPE_E4M3},
+    {DTYPE_F16, 16, 64, {512, 128, 128}, 64, GPU_ONLY, .kv_dtype = DTYPE_E5M2},
     {DTYPE_F16, 16, 64, {512, 96, 40}, 64, STACKED | GPU_ONLY | QUICK, .mask = MASK_SPANS},
 };
 
@@ -63,6 +67,7 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
     AttentionSpec spec = {
         model->heads,       1, rotated, 1 / sqrtf(latent->key_width + rotated), model->dtype, .latent = *latent,
         .mask = model->mask};
+    spec.kv_dtype = dtype_is_fp8(model->kv_dtype) ? model->kv_dtype : model->dtype;
     *layer = (Layer){rig, .spec = spec};
     layer->frequencies = rig_array(rig, DTYPE_F32, 1, rotated / 2);
     layer->angles = rig_array(rig, DTYPE_F32, ROWS_MAX, rotated);
@@ -74,6 +79,7 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
         rig_array(rig, rig->dtype, model->heads * (latent->key_width + latent->value_width), latent->width);
     layer->out = rig_array(rig, rig->activation_dtype, ROWS_MAX, model->heads * latent->value_width);
     pool_declare(&layer->pool, rig, model->page_tokens, 1, entry, model->features & FAR_PAGES);
+    layer->pool.kv->tensor.dtype = spec.kv_dtype;
     layer->sights = sights_declare(&layer->pool, spec, model->chosen_count);
 
     layer->ops[0] = (Op){.kind = OP_BEGIN_STEP, .label = "begin"};

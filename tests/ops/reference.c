@@ -6,12 +6,17 @@
 
 double rounding_of(DType dtype)
 {
+    if (dtype_is_fp8(dtype))
+        return dtype == DTYPE_E4M3 ? 0x1p-4 : 0x1p-3;
     return dtype == DTYPE_BF16 ? 0x1p-8 : dtype == DTYPE_F16 ? 0x1p-11 : 0x1p-24;
 }
 
 double storing_error(double value, DType dtype)
 {
-    return fabs(value) * rounding_of(dtype) + (dtype == DTYPE_F16 ? 0x1p-25 : 0);
+    return fabs(value) * rounding_of(dtype) + (dtype == DTYPE_F16    ? 0x1p-25
+                                               : dtype == DTYPE_E4M3 ? 0x1p-10
+                                               : dtype == DTYPE_E5M2 ? 0x1p-17
+                                                                     : 0);
 }
 
 void reference_widen(double *out, const float *in, int32_t count)

@@ -5,7 +5,7 @@
 
 /* The largest relative error of rounding to a dtype: half a unit in its last place. */
 double rounding_of(DType dtype);
-/* The largest error of storing `value`, where float16's subnormals give it a floor. */
+/* The largest error of storing `value`, where a narrow type's subnormals give it a floor. */
 double storing_error(double value, DType dtype);
 
 void reference_widen(double *out, const float *in, int32_t count);

@@ -44,6 +44,8 @@ const AttentionSpec &spec_of(const Op &layer)
 
 bool is_plain(const Op &layer)
 {
+    if (dtype_is_fp8(spec_of(layer).kv_dtype))
+        return false;
     return layer.kind == OP_ATTENTION ? attention_is_plain(&layer.attention)
                                       : latent_attention_is_plain(&layer.latent_attention);
 }
@@ -72,7 +74,7 @@ const AttentionBackend *choose(const Context &context, const char *name, const O
         if (&kernels < first) {
             error_write(error, ERROR_UNSUPPORTED,
                         "The attention backend %s cannot serve this model: it lacks windows, soft caps, sinks, mask "
-                        "rules and sparse attention, which flex_attention has.",
+                        "rules, sparse attention and 8-bit KV, which flex_attention has.",
                         name);
             return nullptr;
         }

@@ -32,13 +32,13 @@ struct Selection {
     }
 };
 
-template <typename T>
+template <typename T, typename Stored = T>
 struct Layer {
     T *qkv;
     const T *query_norm;
     const T *key_norm;
     const float *rope_angles;
-    T *kv;
+    Stored *kv;
     T *out;
     int query_heads;
     int kv_heads;
@@ -48,7 +48,7 @@ struct Layer {
 
     explicit Layer(const AttentionOp &op)
         : qkv(data_of<T>(op.qkv)), query_norm(data_of<T>(op.query_norm)), key_norm(data_of<T>(op.key_norm)),
-          rope_angles(data_of<float>(op.rope_angles)), kv(data_of<T>(op.kv)), out(data_of<T>(op.out)),
+          rope_angles(data_of<float>(op.rope_angles)), kv(data_of<Stored>(op.kv)), out(data_of<T>(op.out)),
           query_heads(op.spec.query_heads), kv_heads(op.spec.kv_heads), width(op.spec.head_width),
           norm_epsilon(op.norm_epsilon), scale(op.spec.scale * float(M_LOG2E))
     {
@@ -81,12 +81,12 @@ struct Layer {
         return (size_t(page) * 2 * kv_heads + plane) * PAGE_TOKENS;
     }
 
-    __device__ T *cached(int page, int plane, int token = 0) const
+    __device__ Stored *cached(int page, int plane, int token = 0) const
     {
         return kv + (first_pool_row(page, plane) + token) * width;
     }
 
-    __device__ T *cached_at(unsigned kv_index, int plane) const
+    __device__ Stored *cached_at(unsigned kv_index, int plane) const
     {
         return cached(kv_index / PAGE_TOKENS, plane, kv_index % PAGE_TOKENS);
     }

@@ -1,13 +1,14 @@
 #include "kernels/cuda/attention/reference.cuh"
 
+#include "kernels/cuda/attention/byte_kv.cuh"
 #include "kernels/cuda/attention/sight.cuh"
 
 namespace
 {
 
 /* One warp for each head of each row. */
-template <typename T>
-__global__ void rotate_and_store(Layer<T> layer, Sight sight, Batch batch, Selection selection)
+template <typename T, typename Stored>
+__global__ void rotate_and_store(Layer<T, Stored> layer, Sight sight, Batch batch, Selection selection)
 {
     const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x, half = layer.width / 2;
     wait_for_previous();
@@ -18,10 +19,16 @@ __global__ void rotate_and_store(Layer<T> layer, Sight sight, Batch batch, Selec
     const int plane = head - layer.query_heads;
     const int kv_index =
         sight.has_window_pages ? sight.of(batch, row).kv_index(batch.row_position[row]) : batch.row_kv_index[row];
-    T *to = plane < 0 ? from : layer.cached_at(kv_index, plane);
+    const float kv_scale = sight.kv_scale(plane < layer.kv_heads ? KV_SCALE_KEY : KV_SCALE_VALUE);
+    auto store = [&](int i, float value) {
+        if (plane < 0)
+            from[i] = T(value);
+        else
+            layer.cached_at(kv_index, plane)[i] = Stored(value / kv_scale);
+    };
     if (plane >= layer.kv_heads) {
         for (int i = lane; i < layer.width; i += WARP)
-            to[i] = from[i];
+            store(i, float(from[i]));
         return;
     }
 
@@ -36,14 +43,14 @@ __global__ void rotate_and_store(Layer<T> layer, Sight sight, Batch batch, Selec
     for (int i = lane; i < half; i += WARP) {
         const float low = normed(i), high = normed(half + i), cosine = angles ? angles[i] : 1,
                     sine = angles ? angles[half + i] : 0;
-        to[i] = T(low * cosine - high * sine);
-        to[half + i] = T(high * cosine + low * sine);
+        store(i, low * cosine - high * sine);
+        store(half + i, high * cosine + low * sine);
     }
 }
 
 /* One warp for each query head of each row. It scores a key on each lane, then adds up a column on each lane. */
-template <typename T>
-__global__ void attend(Layer<T> layer, Sight sight, Batch batch, Selection selection)
+template <typename T, typename Stored>
+__global__ void attend(Layer<T, Stored> layer, Sight sight, Batch batch, Selection selection)
 {
     extern __shared__ float totals[];
     const int row = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
@@ -63,11 +70,11 @@ __global__ void attend(Layer<T> layer, Sight sight, Batch batch, Selection selec
         const int page = keys.pages[first / PAGE_TOKENS], count = min(WARP, length - first);
         float score = -INFINITY;
         if (keys.sees(first + lane)) {
-            const T *key = layer.cached(page, kv_head, first % PAGE_TOKENS + lane);
+            const Stored *key = layer.cached(page, kv_head, first % PAGE_TOKENS + lane);
             score = 0;
             for (int i = 0; i < layer.width; i++)
                 score += float(query[i]) * float(key[i]);
-            score = sight.capped(score * layer.scale);
+            score = sight.capped(score * layer.scale * sight.kv_scale(KV_SCALE_KEY));
         }
         const float new_max = fmaxf(max, warp_max(score)), correction = exp2f(max - new_max);
         max = new_max;
@@ -75,7 +82,7 @@ __global__ void attend(Layer<T> layer, Sight sight, Batch batch, Selection selec
         sum = sum * correction + warp_sum(weights[lane]);
         __syncwarp();
 
-        const T *values = layer.cached(page, layer.kv_heads + kv_head, first % PAGE_TOKENS);
+        const Stored *values = layer.cached(page, layer.kv_heads + kv_head, first % PAGE_TOKENS);
         for (int i = lane; i < layer.width; i += WARP) {
             /* Added up apart, since adding each token to a long sequence's total loses precision. */
             float latest = 0;
@@ -86,18 +93,18 @@ __global__ void attend(Layer<T> layer, Sight sight, Batch batch, Selection selec
         __syncwarp();
     }
     for (int i = lane; i < layer.width; i += WARP)
-        layer.output(row, head)[i] = T(sum == 0 ? 0 : totals[i] / sum);
+        layer.output(row, head)[i] = T(sum == 0 ? 0 : totals[i] / sum * sight.kv_scale(KV_SCALE_VALUE));
 }
 
 bool run(const Context &context, const AttentionOp &op, const Launch &step, void *, Error *error)
 {
-    return with_type(op.spec.kv_dtype, [&](auto zero) {
-        using T = decltype(zero);
-        const Layer<T> layer(op);
+    return with_kv_types(op.out->dtype, op.spec.kv_dtype, [&](auto zero, auto stored) {
+        const Layer<decltype(zero), decltype(stored)> layer(op);
         const Selection selection = {step.shape.has_short, step.shape.has_long};
         const Grid queries = {dim3(step.shape.rows, layer.query_heads), WARP, layer.width * sizeof(float)};
         return run_rotate_and_store(context, op, step, error) &&
-               launch(context, attend<T>, queries, error, layer, Sight(op), *step.batch, selection);
+               launch(context, attend<decltype(zero), decltype(stored)>, queries, error, layer, Sight(op), *step.batch,
+                      selection);
     });
 }
 
@@ -105,10 +112,11 @@ bool run(const Context &context, const AttentionOp &op, const Launch &step, void
 
 bool run_rotate_and_store(const Context &context, const AttentionOp &op, const Launch &step, Error *error)
 {
-    return with_type(op.spec.kv_dtype, [&](auto zero) {
-        const Layer<decltype(zero)> layer(op);
-        return launch(context, rotate_and_store<decltype(zero)>, {dim3(step.shape.rows, layer.all_heads()), WARP},
-                      error, layer, Sight(op), *step.batch, Selection{step.shape.has_short, step.shape.has_long});
+    return with_kv_types(op.out->dtype, op.spec.kv_dtype, [&](auto zero, auto stored) {
+        const Layer<decltype(zero), decltype(stored)> layer(op);
+        return launch(context, rotate_and_store<decltype(zero), decltype(stored)>,
+                      {dim3(step.shape.rows, layer.all_heads()), WARP}, error, layer, Sight(op), *step.batch,
+                      Selection{step.shape.has_short, step.shape.has_long});
     });
 }
 

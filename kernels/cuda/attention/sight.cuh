@@ -48,16 +48,19 @@ struct Sight {
     const float *sinks = nullptr;
     const int *chosen = nullptr;
     int chosen_count = 0;
+    const float *kv_scales = nullptr;
 
     explicit Sight(const AttentionOp &op) : Sight(op.spec, op.block_mask)
     {
         sinks = data_of<float>(op.sinks);
+        kv_scales = data_of<float>(op.kv_scales);
     }
 
     explicit Sight(const LatentAttentionOp &op) : Sight(op.spec, op.block_mask)
     {
         chosen = data_of<int>(op.chosen_tokens);
         chosen_count = op.chosen_tokens ? op.chosen_tokens->columns : 0;
+        kv_scales = data_of<float>(op.kv_scales);
     }
 
     __device__ RowSight of(const Batch &batch, const Sequence &sequence, int row) const
@@ -75,6 +78,11 @@ struct Sight {
     __device__ RowSight of(const Batch &batch, int row) const
     {
         return of(batch, find_last(batch.sequences, batch.counts->sequences, &Sequence::first_row, row), row);
+    }
+
+    __device__ float kv_scale(KvScale which) const
+    {
+        return kv_scales ? kv_scales[which] : 1;
     }
 
     __device__ float capped(float score) const

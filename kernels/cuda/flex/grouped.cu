@@ -1,6 +1,7 @@
 /* Grouped-query attention under any Sight. A block takes 64 of one sequence's queries that share a KV head, row by row,
  * and goes through the keys a page at a time. It skips a page that none of them sees, and does not mask one that a row
  * sees whole. Keys arrive while the values before them are used, and values while their keys are. */
+#include "kernels/cuda/attention/byte_kv.cuh"
 #include "kernels/cuda/attention/reference.cuh"
 #include "kernels/cuda/attention/sight.cuh"
 #include "kernels/cuda/attention/tensor_cores.cuh"
@@ -96,9 +97,9 @@ __device__ void weigh(float (&scores)[COUNT][4], Softmax &softmax, const Sight &
     softmax.weigh(scores, scale);
 }
 
-template <typename T, int WIDTH>
+template <typename T, typename Stored, int WIDTH>
 __global__ void __launch_bounds__(THREADS<WIDTH>)
-    attend(Layer<T> layer, Sight sight, Results<T> results, Batch batch, Selection selection)
+    attend(Layer<T, Stored> layer, Sight sight, Results<T> results, Batch batch, Selection selection)
 {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
@@ -125,9 +126,9 @@ __global__ void __launch_bounds__(THREADS<WIDTH>)
 
     const uint64_t policy = read_again_policy();
     auto request = [&](SharedTile<PAGE_TOKENS, WIDTH> &to, int page, int plane) {
-        const T *from = layer.cached(rows[0].pages[page], plane);
-        to.template request<THREADS<WIDTH>>([&](int token) { return from + token * WIDTH; },
-                                            tile.sequence.kv_length - page * PAGE_TOKENS, policy);
+        const Stored *from = layer.cached(rows[0].pages[page], plane);
+        request_as<T, THREADS<WIDTH>>(
+            to, [&](int token) { return from + token * WIDTH; }, tile.sequence.kv_length - page * PAGE_TOKENS, policy);
         commit_requests();
     };
     int page = next_seen_page(rows, pages.first, pages.end);
@@ -137,6 +138,7 @@ __global__ void __launch_bounds__(THREADS<WIDTH>)
         request(shared.keys, page, blockIdx.y);
     }
 
+    const float scale = layer.scale * sight.kv_scale(KV_SCALE_KEY);
     Fragments<TEAM_COLUMNS<WIDTH>> totals = {};
     while (page < pages.end) {
         wait_for_requests<0>();
@@ -152,12 +154,13 @@ __global__ void __launch_bounds__(THREADS<WIDTH>)
         if (next_page < pages.end)
             request(shared.keys, next_page, blockIdx.y);
         if (has_queries) {
-            weigh(scores, softmax, sight, rows, page, layer.scale);
+            weigh(scores, softmax, sight, rows, page, scale);
             softmax.correct(totals);
             add_weighted<T>(totals, scores, shared.values, first_column);
         }
         page = next_page;
     }
+    scale_totals(totals, sight.kv_scale(KV_SCALE_VALUE));
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int query = warp_query + row_of_half(half);
@@ -165,7 +168,7 @@ __global__ void __launch_bounds__(THREADS<WIDTH>)
     }
 }
 
-template <typename T, int WIDTH>
+template <typename T, typename Stored, int WIDTH>
 bool launch_attend(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
 {
     const AttentionSpec &spec = op.spec;
@@ -176,19 +179,21 @@ bool launch_attend(const Context &context, const AttentionOp &op, const Launch &
     const int64_t tiles =
         int64_t(rows) * (spec.query_heads / spec.kv_heads) / TILE_QUERIES + MIN(rows, context.limits.slots);
     const Grid grid = {dim3(unsigned(tiles), spec.kv_heads, part_count), THREADS<WIDTH>, sizeof(Shared<WIDTH>)};
-    return launch(context, attend<T, WIDTH>, grid, error, Layer<T>(op), Sight(op), results, *step.batch,
+    return launch(context, attend<T, Stored, WIDTH>, grid, error, Layer<T, Stored>(op), Sight(op), results, *step.batch,
                   Selection{step.shape.has_short, step.shape.has_long}) &&
            join_parts(context, results, step, error);
 }
 
 bool run(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
 {
-    return run_rotate_and_store(context, op, step, error) && with_narrow_type(op.spec.kv_dtype, [&](auto zero) {
+    return run_rotate_and_store(context, op, step, error) &&
+           with_narrow_kv_types(op.out->dtype, op.spec.kv_dtype, [&](auto zero, auto stored) {
                using T = decltype(zero);
+               using Stored = decltype(stored);
                const int width = op.spec.head_width;
-               const auto launcher = width == 64    ? launch_attend<T, 64>
-                                     : width == 128 ? launch_attend<T, 128>
-                                                    : launch_attend<T, 256>;
+               const auto launcher = width == 64    ? launch_attend<T, Stored, 64>
+                                     : width == 128 ? launch_attend<T, Stored, 128>
+                                                    : launch_attend<T, Stored, 256>;
                return launcher(context, op, step, workspace, error);
            });
 }

@@ -1,6 +1,7 @@
 /* Latent attention under any Sight, with absorbed weights. Entries are gathered one by one, so chosen tokens cost what
  * consecutive ones do. A block takes 64 heads of one row. Two warps share each 16 of them: both work out the scores,
  * and each adds up half of the latent's columns. */
+#include "kernels/cuda/attention/byte_kv.cuh"
 #include "kernels/cuda/attention/carver.cuh"
 #include "kernels/cuda/attention/reference.cuh"
 #include "kernels/cuda/attention/sight.cuh"
@@ -24,12 +25,13 @@ struct Entries {
     SharedTile<ROWS, LATENT> latents;
     SharedTile<ROWS, ROTATED> rotated;
 
-    template <typename RowAddress>
+    template <typename T, typename RowAddress>
     __device__ void request(RowAddress row_address, int valid_rows)
     {
         const uint64_t policy = read_again_policy();
-        latents.template request<THREADS>(row_address, valid_rows, policy);
-        rotated.template request<THREADS>([&](int row) { return row_address(row) + LATENT; }, valid_rows, policy);
+        request_as<T, THREADS>(latents, row_address, valid_rows, policy);
+        request_as<T, THREADS>(
+            rotated, [&](int row) { return row_address(row) + LATENT; }, valid_rows, policy);
     }
 };
 
@@ -96,9 +98,9 @@ __device__ int next_seen_stage(const RowSight &row, int stage, int end)
     return stage;
 }
 
-template <typename T>
-__global__ void __launch_bounds__(THREADS)
-    attend(LatentLayer<T> layer, const T *absorbed, Sight sight, Results<T> results, Batch batch, Selection selection)
+template <typename T, typename Stored>
+__global__ void __launch_bounds__(THREADS) attend(LatentLayer<T, Stored> layer, const T *absorbed, Sight sight,
+                                                  Results<T> results, Batch batch, Selection selection)
 {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared *>(memory);
@@ -112,19 +114,20 @@ __global__ void __launch_bounds__(THREADS)
     const PartRange stages = own_part(0, keys.last_key / STAGE_TOKENS + 1);
     auto request = [&](Entries<STAGE_TOKENS> &to, int stage) {
         const int first = stage * STAGE_TOKENS;
-        to.request([&](int token) { return layer.entry(keys.kv_index(min(first + token, keys.last_key))); },
-                   keys.last_key + 1 - first);
+        to.template request<T>([&](int token) { return layer.entry(keys.kv_index(min(first + token, keys.last_key))); },
+                               keys.last_key + 1 - first);
         commit_requests();
     };
     int stage = next_seen_stage(keys, stages.first, stages.end);
     if (stage < stages.end) {
         const T *queries = absorbed + (size_t(row) * layer.heads + first_head) * ENTRY;
-        shared.queries.request([&](int head) { return queries + min(head, heads - 1) * ENTRY; }, heads);
+        shared.queries.template request<T>([&](int head) { return queries + min(head, heads - 1) * ENTRY; }, heads);
         request(shared.stages[0], stage);
     }
 
     const int warp_head = threadIdx.x % HALF_THREADS / WARP * WARP_ROWS;
     const int first_column = threadIdx.x / HALF_THREADS * (LATENT / 2);
+    const float kv_scale = sight.kv_scale(KV_SCALE_KEY);
     Fragments<LATENT / 2> totals = {};
     Softmax softmax;
     softmax.max[0] = softmax.max[1] = -FLT_MAX;
@@ -143,10 +146,11 @@ __global__ void __launch_bounds__(THREADS)
             hide_unseen(scores, 0, seen);
             hide_unseen(scores, 1, seen);
         }
-        softmax.weigh(scores, layer.scale);
+        softmax.weigh(scores, layer.scale * kv_scale);
         softmax.correct(totals);
         add_weighted<T>(totals, scores, entries.latents, first_column);
     }
+    scale_totals(totals, kv_scale);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int head = warp_head + row_of_half(half);
@@ -201,8 +205,10 @@ Workspace lay_out(const Context &context, const AttentionSpec &spec, Carver &car
 
 bool run(const Context &context, const LatentAttentionOp &op, const Launch &step, void *memory, Linear *, Error *error)
 {
-    return run_store_entries(context, op, step, error) && with_narrow_type(op.spec.kv_dtype, [&](auto zero) {
+    return run_store_entries(context, op, step, error) &&
+           with_narrow_kv_types(op.out->dtype, op.spec.kv_dtype, [&](auto zero, auto stored) {
                using T = decltype(zero);
+               using Stored = decltype(stored);
                Carver carver = {reinterpret_cast<uintptr_t>(memory)};
                const Workspace workspace = lay_out(context, op.spec, carver);
                const LatentLayer<T> layer(op);
@@ -216,7 +222,8 @@ bool run(const Context &context, const LatentAttentionOp &op, const Launch &step
                const dim3 products(DIVIDE_UP(step.shape.rows, PRODUCT_ROWS), layer.heads);
                const Grid rows = {dim3(step.shape.rows, head_blocks, part_count), THREADS, sizeof(Shared)};
                return launch(context, absorb<T>, {products, LATENT}, error, layer, absorbed, *step.batch, selection) &&
-                      launch(context, attend<T>, rows, error, layer, absorbed, sight, mixed, *step.batch, selection) &&
+                      launch(context, attend<T, Stored>, rows, error, LatentLayer<T, Stored>(op), absorbed, sight,
+                             mixed, *step.batch, selection) &&
                       join_parts(context, mixed, step, error) &&
                       launch(context, finish<T>, {products, THREADS}, error, layer, mixed, *step.batch, selection);
            });

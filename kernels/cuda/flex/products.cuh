@@ -55,6 +55,14 @@ __device__ inline void add_weighted(float (&totals)[PIECES][4], const float (&we
         }
 }
 
+template <int PIECES>
+__device__ inline void scale_totals(float (&totals)[PIECES][4], float scale)
+{
+#pragma unroll
+    for (int i = 0; i < PIECES * 4; i++)
+        totals[i / 4][i % 4] *= scale;
+}
+
 /* Hides, in one half's row, the keys whose bits are clear. */
 template <int COUNT>
 __device__ inline void hide_unseen(float (&scores)[COUNT][4], int half, uint64_t seen)

@@ -3,14 +3,14 @@
 
 #include "kernels/cuda/attention/layer.cuh"
 
-template <typename T>
+template <typename T, typename Stored = T>
 struct LatentLayer {
     T *queries;
     const T *latents; /* the first row's */
     const T *norm;
     const T *expansion;
     const float *rope_angles;
-    T *kv;
+    Stored *kv;
     T *out;
     int queries_stride;
     int latents_stride;
@@ -24,7 +24,7 @@ struct LatentLayer {
         : queries(data_of<T>(op.queries)),
           latents(data_of<T>(op.latents) + op.latents->columns - latent_entry_width(&op.spec)),
           norm(data_of<T>(op.latent_norm)), expansion(data_of<T>(op.expansion)),
-          rope_angles(data_of<float>(op.rope_angles)), kv(data_of<T>(op.kv)), out(data_of<T>(op.out)),
+          rope_angles(data_of<float>(op.rope_angles)), kv(data_of<Stored>(op.kv)), out(data_of<T>(op.out)),
           queries_stride(op.queries->columns), latents_stride(op.latents->columns), heads(op.spec.query_heads),
           rotated_width(op.spec.head_width), widths(op.spec.latent), norm_epsilon(op.norm_epsilon),
           scale(op.spec.scale * float(M_LOG2E))
@@ -41,7 +41,7 @@ struct LatentLayer {
         return out + (size_t(row) * heads + head) * widths.value_width;
     }
 
-    __device__ T *entry(size_t kv_index) const
+    __device__ Stored *entry(size_t kv_index) const
     {
         return kv + kv_index * (widths.width + rotated_width);
     }
@@ -65,19 +65,25 @@ struct LatentLayer {
         return {__fmaf_rn(x, cosine, -y * sine), __fmaf_rn(y, cosine, x * sine)};
     }
 
-    /* One warp norms a row's latent, rotates its key, and caches both. */
-    __device__ void store_entry(int row, int kv_index) const
+    /* One warp norms a row's latent, rotates its key, and caches both. Only an 8-bit pool has a scale. */
+    __device__ void store_entry(int row, int kv_index, float kv_scale = 1) const
     {
         constexpr int PIECE = 8;
         const int lane = threadIdx.x % WARP;
         const T *from = latents + size_t(row) * latents_stride;
-        T *to = entry(kv_index);
+        Stored *to = entry(kv_index);
+        auto store = [&](int column, auto values) {
+            if constexpr (sizeof(Stored) == 1)
+                for (float &value : values.at)
+                    value /= kv_scale;
+            store_floats(to + column, values);
+        };
         float squares = 0;
         for (int column = lane * PIECE; column < widths.width; column += WARP * PIECE)
             for (float value : load_floats<PIECE>(from + column).at)
                 squares = __fmaf_rn(value, value, squares);
         for (int pair = lane; pair < rotated_width / 2; pair += WARP)
-            store_floats(to + widths.width + 2 * pair, rotated(from + widths.width, row, pair));
+            store(widths.width + 2 * pair, rotated(from + widths.width, row, pair));
 
         const float inverse_rms = rsqrtf(warp_sum(squares) / widths.width + norm_epsilon);
         for (int column = lane * PIECE; column < widths.width; column += WARP * PIECE) {
@@ -85,7 +91,7 @@ struct LatentLayer {
             const auto weights = load_floats<PIECE>(norm + column);
             for (int i = 0; i < PIECE; i++)
                 values.at[i] *= inverse_rms * weights.at[i];
-            store_floats(to + column, values);
+            store(column, values);
         }
     }
 };
