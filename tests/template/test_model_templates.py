@@ -122,9 +122,11 @@ def reference(source, messages, kwargs=None, **conversation):
         return None
 
 
-def reshape(messages, parts=False, null=False, text_arguments=False):
+def reshape(messages, parts=False, null=False, text_arguments=False, thinking=False):
     messages = json.loads(json.dumps(messages))
     for message in messages:
+        if thinking and "reasoning_content" in message:
+            message["thinking"] = message["reasoning_content"]
         for call in message.get("tool_calls", []):
             if text_arguments and not isinstance(call["function"]["arguments"], str):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
@@ -156,7 +158,7 @@ def test_every_template_renders_as_in_transformers(render, templates):
     different = []
     for name, path in templates.items():
         source = path.read_text()
-        shape = shape_for(source)
+        shape = shape_for(source) | {"thinking": "message.thinking" in source and "reasoning_content" not in source}
         rendered = 0
         for title, conversation in CONVERSATIONS.items():
             expected = reference(source, **{**conversation, "messages": reshape(conversation["messages"], **shape)})

@@ -51,7 +51,9 @@ static bool renders_well(const Jinja *jinja, const char *sample, MessageStyle st
 
 MessageStyle message_style_probe(const Jinja *jinja, Text source)
 {
-    MessageStyle plain = {.source = source, .reads_thinking = shows(source, TEXT("message.thinking"))};
+    MessageStyle plain = {.source = source,
+                          .reads_thinking =
+                              shows(source, TEXT("message.thinking")) && !shows(source, TEXT("reasoning_content"))};
     MessageStyle parts = plain;
     parts.content_as_parts = true;
     MessageStyle base =

@@ -198,6 +198,15 @@ static bool write_calls(JsonWriter *writer, const Json *calls, const MessageStyl
     return true;
 }
 
+/* Beside calls, a template that reads `thinking` takes that or content, and refuses both. */
+static void write_thinking(JsonWriter *writer, const Json *message)
+{
+    const Json *reasoning = json_get(message, "reasoning_content"), *content = json_get(message, "content");
+    bool has_content = json_text(content).length > 0 || json_count(content) > 0;
+    if (reasoning && !json_get(message, "thinking") && !(has_content && json_count(json_get(message, "tool_calls"))))
+        json_write_value(writer, "thinking", reasoning);
+}
+
 static bool write_message(JsonWriter *writer, const Json *message, const MessageStyle *style, Text ending, Error *error)
 {
     if (json_kind(message) != JSON_OBJECT)
@@ -210,6 +219,8 @@ static bool write_message(JsonWriter *writer, const Json *message, const Message
         if (strcmp(member.key, "role") != 0 && strcmp(member.key, "content") != 0 &&
             strcmp(member.key, "tool_calls") != 0)
             write_member(writer, member, style);
+    if (style->reads_thinking)
+        write_thinking(writer, message);
     ok = ok && write_calls(writer, calls, style, error);
     json_end_object(writer);
     return ok;
