@@ -115,6 +115,8 @@ void controls_repeat(Engine *engine, int32_t instance)
 
 void controls_refuse_all(Engine *engine, const char *refusal)
 {
-    while (!TAILQ_EMPTY(&engine->controls))
-        end_control(engine, TAILQ_FIRST(&engine->controls), refusal);
+    for (PendingControl *pending = TAILQ_FIRST(&engine->controls), *next; pending; pending = next) {
+        next = TAILQ_NEXT(pending, links);
+        end_control(engine, pending, refusal);
+    }
 }
