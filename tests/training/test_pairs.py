@@ -1,9 +1,13 @@
-"""Adapters and updates, together with quantization and speculation."""
+"""Adapters and updates, together with quantization, speculation and images."""
 
+import shutil
 from functools import partial
 
 import pytest
+from safetensors.torch import load_file, save_file
 
+from encoders import tiny
+from encoders.support import data_url, noise_picture, picture_file, score
 from models import packers
 from models.checkpoints import write_checkpoint
 from training.client import meta, order, scores, scores_of, update
@@ -64,3 +68,21 @@ def test_speculation_outlasts_a_release_and_an_update(start, weights, fresh, dev
     reply = meta(server)
     assert reply["spec_verify_ct"] < 6, "The draft now has the target's weights, so it should be right."
     assert device != "cpu" or scores_of(reply) == fresh(1)
+
+
+def test_an_update_reaches_the_vision_tower_in_every_shard(start, tmp_path):
+    old = tmp_path / "old"
+    old.mkdir()
+    tiny.write_idefics3(old)
+    new = shutil.copytree(old, tmp_path / "new")
+    tensors = load_file(new / "model.safetensors")
+    save_file({name: t.flip(0) if "vision" in name else t for name, t in tensors.items()}, new / "model.safetensors")
+    picture = data_url(picture_file(noise_picture(20, 20)))
+
+    def look(server):
+        return [score(server, text="a <image>", image_data=picture, data_parallel_rank=rank)[1] for rank in range(2)]
+
+    server, expected = (start(folder, "--enable-dp-attention", tp=2, dp=2) for folder in (old, new))
+    before = look(server)
+    assert update(server, new).json()["success"]
+    assert look(server) == look(expected) != before
