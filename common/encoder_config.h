@@ -107,6 +107,7 @@ typedef struct {
     int32_t padding_token; /* RoBERTa counts positions from one more than this */
     PoolingConfig pooling;
 
+    bool has_unused_tower; /* as Gemma 3 does, which is served with text alone */
     TowerKind tower_kind;
     StackConfig tower;
     VisionConfig vision;

@@ -5,6 +5,7 @@
 
 #include "common/arithmetic.h"
 #include "common/encoder_flags.h"
+#include "common/json_writer.h"
 #include "common/memory.h"
 #include "common/pooling_config.h"
 #include "common/stack_config.h"
@@ -167,6 +168,25 @@ static bool restate_qwen_vl(Json *model, EncoderConfig *encoder, Error *error)
     return true;
 }
 
+/* Its text model is served alone. The outer end tokens are the ones that end a turn. */
+static bool restate_gemma3(Json *model, EncoderConfig *encoder, Error *error)
+{
+    encoder->has_unused_tower = true;
+    TextBuffer text = {0};
+    JsonWriter writer = {.out = &text};
+    json_begin_object(&writer, NULL);
+    if (json_get(model, "eos_token_id"))
+        json_write_value(&writer, "eos_token_id", json_get(model, "eos_token_id"));
+    json_end_object(&writer);
+    Json *ends = NULL;
+    bool ok = json_parse(text_buffer_view(&text), &ends, error) && lift_text_config(model, "gemma3_text", error);
+    if (ok)
+        json_merge(model, ends);
+    json_release(ends);
+    text_buffer_release(&text);
+    return ok;
+}
+
 #define LLAMA "LlamaForCausalLM"
 
 /* The first row with a model_type serves a config.json that names no architecture. */
@@ -183,6 +203,7 @@ static const EncoderFamily FAMILIES[] = {
     {"WhisperForConditionalGeneration", "whisper", LLAMA, restate_whisper, false},
     {"Idefics3ForConditionalGeneration", "idefics3", LLAMA, restate_idefics3, false},
     {"Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl", "Qwen2ForCausalLM", restate_qwen_vl, false},
+    {"Gemma3ForConditionalGeneration", "gemma3", "Gemma3ForCausalLM", restate_gemma3, false},
     {"LlamaModel", "llama", LLAMA, NULL, false},
     {"MistralModel", "mistral", "MistralForCausalLM", NULL, false},
     {"Qwen2Model", "qwen2", "Qwen2ForCausalLM", NULL, false},

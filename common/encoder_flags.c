@@ -32,7 +32,8 @@ bool encoder_flags_check(const ModelConfig *config, const Options *options, Erro
         {options->enable_lora, ENCODES | SEES | HEARS, "--enable-lora"},
         {config->quantization.format.code || config->quantization.quantizes_head, ENCODES | HEARS, "quantized weights"},
         {dtype_is_fp8(config->quantization.kv_dtype), ENCODES | HEARS, "an 8-bit --kv-cache-dtype"},
-        {config->mask.rule != MASK_CAUSAL || config->window.tokens > 0, ENCODES | HEARS, "a mask rule or a window"},
+        {config->mask.rule != MASK_CAUSAL, ENCODES | SEES | HEARS, "--attention-mask"},
+        {config->window.tokens > 0, ENCODES | HEARS, "a sliding window"},
         {options->skip_tokenizer_init, HEARS, "--skip-tokenizer-init"},
         {options->enable_return_hidden_states, HEARS, "--enable-return-hidden-states"},
     };

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
-from models.checkpoints import WINDOW, edit_config
+from models.checkpoints import FAMILIES, SHAPE, WINDOW, edit_config, randomize, write_tokenizer
 from models.reference import (
     FLOAT32_TOLERANCE,
     NEW_TOKENS,
@@ -59,6 +60,18 @@ def test_gemma3_reads_the_old_layout_of_its_two_ropes(serve, checkpoint, finest_
     edit_config(folder, remove=["rope_parameters", "layer_types"], sliding_window_pattern=2, **old)
     transcript = assert_matches(serve("--dtype", finest_dtype, model=folder), folder, (100,))
     assert transcript.errors(load_reference(checkpoint("gemma3"))).max() > 0.3, "The settings should matter."
+
+
+def test_gemma3_with_an_image_tower_serves_its_text(serve, finest_dtype, tmp_path):
+    text = {key: value for key, value in (SHAPE | FAMILIES["gemma3"]).items() if key != "model_type"}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text, vision_config=tower)
+    )
+    randomize(model)
+    model.save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    assert_matches(serve("--dtype", finest_dtype, model=tmp_path), tmp_path, (100,))
 
 
 @pytest.mark.parametrize("family", ["gemma3", "deepseek-v32"])

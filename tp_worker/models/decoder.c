@@ -166,8 +166,22 @@ ModelEnds decoder_forward(Builder *b, const ModelConfig *config)
     return ends;
 }
 
+/* Transformers has stored Gemma 3's parts under two sets of names. */
+static void skip_tower(Builder *b)
+{
+    static const char *const TOWER[] = {"vision_tower.", "multi_modal_projector.", "model.vision_tower.",
+                                        "model.multi_modal_projector."};
+    for (size_t i = 0; i < COUNT_OF(TOWER); i++)
+        declare_unused_prefix(b, TOWER[i]);
+    declare_alias(b, "model.", "language_model.model.");
+    declare_alias(b, "model.", "model.language_model.");
+    declare_alias(b, "lm_head.", "language_model.lm_head.");
+}
+
 void decoder_record(Builder *b, const ModelConfig *config)
 {
+    if (config->encoder.has_unused_tower)
+        skip_tower(b);
     ModelEnds ends = decoder_forward(b, config);
     b->model->ends = arena_copy(&b->model->manifest.arena, &ends, sizeof ends);
     Stream last = {.residual = ends.residual};
