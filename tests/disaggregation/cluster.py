@@ -3,10 +3,10 @@
 import contextlib
 import os
 import random
+import re
 import signal
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from launch.deployment import KEY
 from support.ports import free_port
@@ -89,8 +89,7 @@ def kill(server):
 
 def readings(server, name):
     """One for each replica."""
-    families = text_string_to_metric_families(server.get("/metrics").text)
-    values = [sample.value for family in families for sample in family.samples if sample.name == f"sglang:{name}"]
+    values = [float(value) for value in re.findall(rf"^sglang:{name}{{.*}} (\S+)$", server.get("/metrics").text, re.M)]
     assert values, name
     return values
 

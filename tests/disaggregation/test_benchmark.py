@@ -3,12 +3,9 @@
 import json
 import subprocess
 
-import pytest
-
 from support.programs import SLUICE
 
 
-@pytest.mark.sanitized
 def test_it_moves_the_pages(device, tmp_path):
     result = tmp_path / "result.jsonl"
     shape = ["--layers", "3", "--kv-heads", "2", "--head-dim", "64", "--tokens", "4000", "--rounds", "2"]

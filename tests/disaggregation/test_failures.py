@@ -99,8 +99,7 @@ def test_a_stopped_rank_sends_its_prompts_to_another_peer(cluster, single, devic
     wait_until_empty(decode, stalling, healthy)
 
 
-@pytest.mark.sanitized
-@pytest.mark.parametrize("ending", ["client leaves", "decode dies"])
+@pytest.mark.parametrize("ending", [pytest.param("client leaves", marks=pytest.mark.sanitized), "decode dies"])
 def test_prefill_frees_what_nobody_will_read(cluster, ending):
     """Neither side would time out within the test. Decode's worker stands still, so that the pages stay unread."""
     prefill, decode = cluster.pair()

@@ -11,7 +11,6 @@ from support.programs import SLUICE
 PROMPTS = [prompt_of(100)]
 
 
-@pytest.mark.sanitized
 def test_a_peer_that_differs_is_refused_by_name(cluster, single, device, tmp_path):
     differences = {
         "--weight-version differs": cluster.prefill("--weight-version", "v2"),

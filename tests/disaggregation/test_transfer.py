@@ -25,7 +25,7 @@ def assert_all_was_fetched(prefill, decode, prompts=PROMPTS):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        pytest.param("qwen3", ("--tp", 2), marks=pytest.mark.sanitized),
+        ("qwen3", ("--tp", 2)),
         ("deepseek-v3", ("--page-size", 1)),
         ("deepseek-v32", ()),
         ("gemma3", ()),

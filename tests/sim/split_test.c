@@ -126,7 +126,7 @@ static void a_peer_whose_step_never_ends_is_given_up(void **state)
     SplitSetup setup = {{setup_plain()}, {setup_plain()}, .prefill_count = 1, .decode_count = 1};
     disaggregate(&setup.prefills[0], "prefill", NULL);
     disaggregate(&setup.decodes[0], "decode", SERVER_LISTS[1]);
-    setup.prefills[0].step_ns = 30 * PATIENCE_MS * NS_PER_MS;
+    setup.prefills[0].step_ns = NS_PER_MS * 30 * PATIENCE_MS;
     Split *split = split_create(&setup);
     const Job *job = submit_long(split, 1);
     split_run_for(split, 5 * PATIENCE_MS);

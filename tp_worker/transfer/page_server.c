@@ -134,7 +134,7 @@ static bool serve_read(Dock *dock, const Client *client, const Pb__Read *read, E
     message.is_carried = crate && client->route && read->has_carrier_tag;
     if (ok)
         switchboard_send(dock->board, client->line, &message.base, message.is_carried ? NULL : &cargo);
-    if (ok && message.is_carried) {
+    if (ok && crate && message.is_carried) {
         crate->haul = (Haul){.tag = read->carrier_tag, .bytes = crate->bytes, .length = length};
         dock->carrier->send(dock->carrier, client->route, &crate->haul);
     }
