@@ -10,11 +10,16 @@ static const char *const awkward_values[] = {
     "[]",    "[[]]", "[null]", "[0]",         "[\"\"]",      "[{}]",        "{}",
 };
 
+static bool is_one_of(const char *set, char byte)
+{
+    return byte && strchr(set, byte);
+}
+
 /* The value, or the key, that follows the next colon, bracket or comma. */
 static Text find_value(Text text, size_t from)
 {
     size_t start = from;
-    while (start < text.length && !memchr(":[,", text.bytes[start++], 3))
+    while (start < text.length && !is_one_of(":[,", text.bytes[start++]))
         continue;
     size_t end = start;
     bool is_quoted = false;
@@ -26,7 +31,7 @@ static Text find_value(Text text, size_t from)
             is_quoted = !is_quoted;
         else if (!is_quoted && (byte == '[' || byte == '{'))
             depth++;
-        else if (!is_quoted && ((byte == ']' || byte == '}') ? depth-- == 0 : strchr(",:", byte) && depth == 0))
+        else if (!is_quoted && ((byte == ']' || byte == '}') ? depth-- == 0 : is_one_of(",:", byte) && depth == 0))
             break;
     }
     return text_slice(text, start, end);

@@ -1,5 +1,7 @@
 #include "tokenizer_proc/template/template_files.h"
 
+#include <ctype.h>
+
 #include "common/arena.h"
 #include "common/file.h"
 #include "common/json_writer.h"
@@ -73,7 +75,7 @@ static bool read_users_template(const char *path, TextBuffer *source, Error *err
     if (!file_read_text(path, source, error))
         return false;
     Text text = text_buffer_view(source);
-    for (size_t at = text.length; at > 0 && memchr(" \t\r\n", text.bytes[at - 1], 4); at--)
+    for (size_t at = text.length; at > 0 && isspace((unsigned char)text.bytes[at - 1]); at--)
         if (text.bytes[at - 1] == '\r' || text.bytes[at - 1] == '\n')
             text.length = at - 1;
     text_buffer_truncate(source, text.length);
