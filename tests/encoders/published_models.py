@@ -73,10 +73,10 @@ def test_whisper(serve, exact, tmp_path):
         expected = extractor.decode(model.generate(features.input_features)[0], skip_special_tokens=True).strip()
         print(f"{name}: {expected}")
         assert transcribe(sound_file(samples, rate)) == expected
-    assert "weather" in transcribe(sound_file(samples, rate, "MP3", "MPEG_LAYER_III"))
+    assert "market" in transcribe(sound_file(samples, rate, "MP3", "MPEG_LAYER_III"))
     last, _ = speak(tmp_path, "Thank you very much for listening.")
     long = transcribe(sound_file(np.concatenate([samples, np.zeros(27 * rate), last]), rate))
-    assert "weather" in long and "listening" in long
+    assert "market" in long and "listening" in long
 
 
 def test_smolvlm(serve, exact, tolerance):

@@ -8,8 +8,6 @@ import torch
 from encoders import tiny
 from encoders.support import assert_close, assert_refused, data_url, followers_logprobs, score, sound_file
 
-pytestmark = pytest.mark.sanitized
-
 RATE = 16000
 SPAN = 128  # The positions that a window's 100 rows take.
 
@@ -53,6 +51,7 @@ def audio(server):
         yield client.audio
 
 
+@pytest.mark.sanitized
 def test_logprobs_with_and_without_cached_keys(server, whisper, tolerance):
     prompt = [tiny.FIRST_ADDED, 300, 400, 500]
     for samples, cached_tokens in [(sound(2), 0), (sound(0.7, 1), 0), (sound(2), SPAN)]:
@@ -85,6 +84,7 @@ def test_language_task_and_context(audio, whisper):
     assert text == whisper.transcribe(samples, context, language="de") + "\n"
 
 
+@pytest.mark.sanitized
 def test_a_long_recording_is_cut_at_its_pauses(audio, whisper):
     pause = np.zeros(RATE // 10, np.float32)
     samples = np.concatenate([part for seed in range(4) for part in (sound(1.75, seed), pause)])[: -len(pause)]
@@ -103,6 +103,7 @@ def test_a_long_recording_is_cut_at_its_pauses(audio, whisper):
     assert done.text == reply.text == "".join(expected)
 
 
+@pytest.mark.sanitized
 def test_refusals(server):
     route, file = "/v1/audio/transcriptions", sound_file(sound(0.1))
     for fields, cause in [

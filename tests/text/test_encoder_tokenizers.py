@@ -10,8 +10,6 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from text.corpus import SAMPLES, mixtures, prose
 from text.driver import ask, assert_same_ids
 
-pytestmark = pytest.mark.sanitized
-
 WORD_PIECE = "sentence-transformers/all-MiniLM-L6-v2"
 UNIGRAM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
@@ -30,7 +28,7 @@ def assert_agrees(tokenizer, folder, extra=()):
     assert_same_ids(folder, tokenizer, [*SAMPLES, *mixtures(1000, [*added, *extra]), prose(), *runs])
 
 
-@pytest.mark.parametrize("name", [WORD_PIECE, UNIGRAM])
+@pytest.mark.parametrize("name", [pytest.param(WORD_PIECE, marks=pytest.mark.sanitized), UNIGRAM])
 def test_published_tokenizer(name, tmp_path):
     (tmp_path / "tokenizer.json").symlink_to(published(name))
     assert_agrees(Tokenizer.from_file(str(published(name))), tmp_path)
@@ -61,6 +59,7 @@ def test_word_piece_without_a_type_decodes(tmp_path):
     assert ask(tmp_path, [{"ids": one, "skip": True} for one in ids]) == [reference.decode(one) for one in ids]
 
 
+@pytest.mark.sanitized
 @pytest.mark.parametrize("byte_fallback", [False, True])
 def test_unigram_ties_and_unknown_characters(byte_fallback, tmp_path):
     pieces = [(piece, -1.0 * len(piece)) for piece in ["▁", "a", "b", "ab", "ba", "aba", "▁a", "語の", "e"]]
