@@ -180,8 +180,7 @@ static void announce(void *context)
 {
     const Launch *launch = context;
     if (launch->node.rank == 0)
-        welcome_print(launch->options, launch->plan.common.tokenizer_folder, launch->plan.common.http_port,
-                      launch->ready_descriptor);
+        welcome_print(launch->options, &launch->plan.common, launch->ready_descriptor);
     else if (!launch->node.uses_mpi)
         log_info("This node is ready. Node 0 serves the API.");
 }

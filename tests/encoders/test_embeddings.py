@@ -87,6 +87,7 @@ def test_refusals(bert, route, body, cause):
 def test_an_encoder_is_healthy_and_says_what_it_is(bert):
     assert bert[0].get("/health_generate").status_code == 200
     assert bert[0].get("/model_info").json()["is_generation"] is False
+    bert[0].wait_for_log("/encode' -H")
 
 
 @pytest.mark.parametrize("mode", ["cls", "max", "mean_sqrt_len_tokens", "lasttoken"])
