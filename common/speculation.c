@@ -63,7 +63,7 @@ static bool check_sizes(const Options *options, Error *error)
                          "--speculative-num-draft-tokens counts the last token drawn, so it must be at least 2.");
     Speculation speculation = speculation_of(options);
     return check_at_most("num-steps, with this --speculative-eagle-topk,", speculation.depth,
-                         GUESS_NODES_MAX / speculation.branches + 1, error);
+                         GUESS_NODES_MAX / MAX(speculation.branches, 1) + 1, error);
 }
 
 bool speculation_check(const Options *options, Error *error)

@@ -165,7 +165,7 @@ static Pb__Output *report(Shard *shard, Cursor *at)
     output->hidden_states = states;
     output->tokens = at->tokens;
     output->n_tokens = at->token_count;
-    for (size_t i = 0; i < at->token_count; i++)
+    for (size_t i = 0; at->tokens && i < at->token_count; i++)
         array_push(&request->tokens, at->tokens[i]);
     shard->load.tokens_generated += at->token_count;
     guesses_report(shard, at->sequence, output);

@@ -53,6 +53,7 @@ static void move_kv(const GuessWork *work, int32_t guesser, const Tensor *pool, 
 
 void cpu_guess(const CpuContext *context, const GuessOp *op, const Launch *launch)
 {
+    CHECK(launch->logits || op->stage != GUESS_ACCEPT);
     GuessWork work = guess_work(op, launch->batch, launch->shape.rows, launch->logits);
     bool is_heavy = op->stage == GUESS_LOOK_UP || op->stage == GUESS_CHOOSE;
 #pragma omp parallel for num_threads(is_heavy &&work.item_count > 1 ? context->thread_count : 1) schedule(dynamic)

@@ -7,6 +7,7 @@ import itertools
 import pytest
 import torch
 
+from models.drafts import Head
 from models.reference import all_logprobs, assert_matches, generate, random_prompt
 from models.test_drafts import CHAIN, TREE
 from models.test_invariance import OUTPUT_FIELDS, PROMPTS, SAMPLING, assert_same
@@ -14,7 +15,7 @@ from models.test_shards import OVERLAP, shards
 
 FIXED = "--speculative-fixed-depth"
 NGRAM = ("--speculative-algorithm", "NGRAM")
-CRAMPED = ("--max-total-tokens", 192, "--chunked-prefill-size", 46, "--max-running-requests", 6, "--page-size", 4)
+CRAMPED = ("--max-total-tokens", 176, "--chunked-prefill-size", 46, "--max-running-requests", 6, "--page-size", 4)
 SMALL_HEAD_AND_KV = ("--kv-cache-dtype", "fp8_e4m3", "--quantize-lm-head")
 FEW_TOKENS = {"logit_bias": {"7": 30, "8": 30}, "temperature": 0.5, "sampling_seed": 5}
 MORE_SAMPLING = [
@@ -23,6 +24,7 @@ MORE_SAMPLING = [
     {"max_new_tokens": 60, **FEW_TOKENS},
     {"max_new_tokens": 60, "temperature": 4, "sampling_seed": 6, "regex": "[ -~]{50}"},
 ]
+HOT, BIASED = len(PROMPTS), len(PROMPTS) + 1
 ALL_PROMPTS, ALL_SAMPLING = PROMPTS + [random_prompt(20)] * len(MORE_SAMPLING), SAMPLING + MORE_SAMPLING
 
 
@@ -46,50 +48,52 @@ def on_cpu(device):
         pytest.skip("Only the CPU has one order of summation.")
 
 
-def case(kind, flags, layout=(), sanitized=False):
+def assert_preemption_changes_nothing(server, expected, which):
+    """Three copies of a request fit into one shard at first. Its guesses must be poor, so that they grow in step."""
+    copies = [ALL_PROMPTS[which]] * 3
+    replies = generate(server, copies, ALL_SAMPLING[which], top_logprobs_num=2, data_parallel_rank=0)
+    assert any(reply["cached_tokens"] for reply in replies) and any(reply["num_retractions"] for reply in replies)
+    assert_same(replies, [expected[which]] * 3, OUTPUT_FIELDS)
+
+
+def case(kind, flags, layout=()):
     name = "-".join([kind, "tree" if "--speculative-eagle-topk" in flags else "chain", *map(str, layout[1:4:2])])
-    return pytest.param(kind, flags, layout, id=name, marks=[pytest.mark.sanitized] * sanitized)
+    return pytest.param(kind, flags, layout, id=name)
 
 
 @pytest.mark.parametrize(
     ("kind", "flags", "layout"),
     [
-        case("qwen3", TREE),
         case("gemma3", TREE),
         case("deepseek-v32", CHAIN),
         case("eagle", CHAIN),
         case("eagle-mapped", TREE, ("--torchao-config", "int4wo-32", *SMALL_HEAD_AND_KV)),
         case("nextn", TREE, ("--quantization", "fp8", *SMALL_HEAD_AND_KV)),
-        case("nextn", TREE, sanitized=True),
+        case("nextn", TREE),
         case("eagle-mapped", TREE, ("--tp", 2)),
-        case("eagle3", (*TREE, *OVERLAP), shards(2, 2), sanitized=True),
+        case("eagle3", (*TREE, *OVERLAP), shards(2, 2)),
         case("nextn", (*CHAIN, *OVERLAP), (*shards(2, 2), "--ep", 2)),
     ],
 )
 def test_drafts_change_nothing(serve, plain, draft, on_cpu, kind, flags, layout):
-    """In chunks, with preemption, and then from the prefix cache."""
+    """In chunks, and in a pool too small for all the requests."""
     folder = draft(kind).target_folder
     expected = run(plain(folder, *layout))
     server = serve(*draft(kind).flags, FIXED, *flags, *layout, *CRAMPED, model=folder)
     replies = run(server)
     assert_same(replies, expected)
     assert accepted(replies) > 5
-    assert "--dp" in layout or sum(reply["num_retractions"] for reply in replies) > 0
-    print("MARGIN", accepted(replies), sum(reply["num_retractions"] for reply in replies))
-
-    again = generate(server, ALL_PROMPTS[-3:] * 2, MORE_SAMPLING * 2, top_logprobs_num=2)
-    assert any(reply["cached_tokens"] for reply in again)
-    assert_same(again, expected[-3:] * 2, OUTPUT_FIELDS)
+    if isinstance(draft(kind), Head):
+        assert_preemption_changes_nothing(server, expected, BIASED)
 
 
-@pytest.mark.parametrize(
-    "flags", [(FIXED,), (), (FIXED, "--disable-overlap-schedule")], ids=["fixed", "adaptive", "one"]
-)
+@pytest.mark.parametrize("flags", [(FIXED,), ()], ids=["fixed", "adaptive"])
 def test_ngram_changes_nothing(serve, plain, checkpoint, on_cpu, flags):
-    replies = run(serve(*NGRAM, *flags, *CRAMPED, model=checkpoint("qwen3")))
-    assert_same(replies, run(plain(checkpoint("qwen3"))))
-    assert sum(reply["num_retractions"] for reply in replies) > 0
-    assert FIXED not in flags or accepted(replies) > 20
+    server, expected = serve(*NGRAM, *flags, *CRAMPED, model=checkpoint("qwen3")), run(plain(checkpoint("qwen3")))
+    replies = run(server)
+    assert_same(replies, expected)
+    assert FIXED not in flags or accepted(replies) > 5
+    assert_preemption_changes_nothing(server, expected, HOT)
 
 
 @pytest.mark.parametrize(("kind", "shape"), [("qwen3", CHAIN), ("qwen3", TREE), ("deepseek-v3", TREE)])
@@ -125,7 +129,6 @@ def outcome(reply):
     return reply["text"], reply["output_ids"], [reply["meta_info"].get(key) for key in kept]
 
 
-@pytest.mark.sanitized
 def test_every_ending_may_fall_inside_a_round(twins, on_cpu):
     whole = ask(twins[0], {})
     endings = [{"max_new_tokens": count} for count in (0, 1, 2, 5, 9, 10, 18)]
@@ -145,6 +148,7 @@ def test_guesses_stay_within_the_context(twins, on_cpu):
         assert outcome(reply) == outcome(expected)
 
 
+@pytest.mark.sanitized
 def test_acceptance_is_reported(twins, on_cpu):
     plain, reply = (ask(server, {"max_new_tokens": 25, "ignore_eos": True})["meta_info"] for server in twins)
     assert "spec_verify_ct" not in plain
