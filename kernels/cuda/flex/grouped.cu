@@ -98,7 +98,7 @@ __device__ void weigh(float (&scores)[COUNT][4], Softmax &softmax, const Sight &
 }
 
 template <typename T, typename Stored, int WIDTH>
-__global__ void __launch_bounds__(THREADS<WIDTH>)
+__global__ void __launch_bounds__(THREADS<WIDTH>, 1)
     attend(Layer<T, Stored> layer, Sight sight, Results<T> results, Batch batch, Selection selection)
 {
     extern __shared__ __align__(128) char memory[];
