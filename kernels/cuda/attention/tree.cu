@@ -140,7 +140,7 @@ __device__ void attend_head(const LatentLayer<T> &layer, const Batch &batch, int
 
 /* A column of blocks for each head. */
 template <typename AnyLayer>
-__global__ void __launch_bounds__(THREADS) attend(AnyLayer layer, Batch batch)
+__global__ void __launch_bounds__(THREADS, 1) attend(AnyLayer layer, Batch batch)
 {
     extern __shared__ float shared[];
     wait_for_previous();

@@ -83,7 +83,8 @@ static Model record(int32_t layer_count, int32_t rank, int32_t rank_count)
 {
     ModelConfig config = decoder_config(layer_count);
     Model model;
-    model_record(&model, &config, &(ModelPlacement){rank, rank_count, DTYPE_BF16, {32, 4, 4, 16, 4}, .shard_count = 1});
+    BatchLimits limits = {.rows = 32, .slots = 4, .logit_rows = 4, .page_tokens = 16, .pages_per_slot = 4};
+    model_record(&model, &config, &(ModelPlacement){rank, rank_count, DTYPE_BF16, limits, .shard_count = 1});
     return model;
 }
 
