@@ -95,7 +95,7 @@ static void write_stored_group(TextBuffer *out, const FlagGroup *group)
         text_buffer_append_string(out, "| ");
         write_meaning(out, flag, "`");
         if (flag->highest > 0 && flag->highest < 1e9)
-            text_buffer_format(out, " From %g to %g.", flag->lowest, flag->highest);
+            text_buffer_format(out, " From %.10g to %.10g.", flag->lowest, flag->highest);
         if (flag->hints) {
             text_buffer_append_string(out, " These give the default, with a notice: ");
             words_join(out, flag->hints, "`", "`");

@@ -152,6 +152,16 @@ static bool is_overridden(const Settings *settings, size_t index)
     return false;
 }
 
+/* For a switch that has no field in Options. */
+static bool is_switched_on(const Settings *settings, const char *name)
+{
+    bool on = false;
+    for (size_t i = 0; i < settings->count; i++)
+        if (text_is(flag_name(settings->items[i].entry.flag), name))
+            flag_read_switch(settings->items[i].value, &on);
+    return on;
+}
+
 static void add_notice(Options *options, const char *notice)
 {
     const char **notices = ARENA_ARRAY(&options->arena, const char *, options->notice_count + 1);
@@ -171,6 +181,8 @@ static bool apply_all(const Settings *settings, Options *options, Error *error)
         if (!ok && setting->place)
             error_write_prefix(error, "%s", setting->place);
     }
+    if (is_switched_on(settings, "enable-ep-moe"))
+        options->ep_size = options->tp_size;
     if (ignored.length)
         add_notice(options, arena_format(&options->arena, "These flags tune SGLang's internals and have no effect: %s.",
                                          ignored.bytes));

@@ -13,6 +13,18 @@ static const Flag needless_flags[] = {
     SWITCH("enable-mixed-chunk"),
     SWITCH("sleep-on-idle"),
     SWITCH("enable-metrics-for-all-schedulers"),
+    SWITCH("enable-fp32-lm-head"),
+    SWITCH("enable-dp-lm-head"),
+    SWITCH("disaggregation-decode-enable-radix-cache"),
+    SWITCH("speculative-adaptive"),
+    SWITCH("enable-lora-overlap-loading"),
+    SWITCH("lora-strict-loading"),
+    {0},
+};
+
+/* parse.c acts on it. */
+static const Flag whole_expert_flags[] = {
+    SWITCH("enable-ep-moe"),
     {0},
 };
 
@@ -64,8 +76,8 @@ static const Flag communication_flags[] = {
     SWITCH("enable-mscclpp"),
     SWITCH("enable-flashinfer-allreduce-fusion"),
     VALUE("nccl-port"),
+    SWITCH("pre-warm-nccl"),
     LIST("numa-node"),
-    SWITCH("enable-dp-lm-head"),
     SWITCH("enable-single-batch-overlap"),
     VALUE("tbo-token-distribution-threshold"),
     {0},
@@ -85,8 +97,13 @@ static const Flag loading_flags[] = {
     VALUE("detokenizer-worker-num"),
     SWITCH("enable-tokenizer-batch-encode"),
     SWITCH("enable-dynamic-batch-tokenizer"),
+    SWITCH("disable-tokenizer-batch-decode"),
+    SWITCH("disable-fast-image-processor"),
     SWITCH("disable-outlines-disk-cache"),
     SWITCH("weight-loader-disable-mmap"),
+    SWITCH("weight-loader-prefetch-checkpoints"),
+    VALUE("weight-loader-prefetch-num-threads"),
+    SWITCH("weight-loader-drop-cache-after-load"),
     VALUE("model-loader-extra-config"),
     VALUE("model-impl"),
     VALUE("file-storage-path"),
@@ -96,6 +113,8 @@ static const Flag loading_flags[] = {
 static const Flag report_flags[] = {
     VALUE("log-level-http"),
     SWITCH("show-time-cost"),
+    SWITCH("enable-request-time-stats-logging"),
+    LIST("uvicorn-access-log-exclude-prefixes"),
     SWITCH("collect-tokens-histogram"),
     LIST("bucket-time-to-first-token"),
     LIST("bucket-inter-token-latency"),
@@ -103,11 +122,13 @@ static const Flag report_flags[] = {
     {0},
 };
 
-static const Flag dependent_flags[] = {
+static const Flag speculation_flags[] = {
     VALUE("speculative-accept-threshold-single"),
     VALUE("speculative-accept-threshold-acc"),
     VALUE("speculative-attention-mode"),
     VALUE("speculative-draft-attention-backend"),
+    VALUE("speculative-moe-runner-backend"),
+    VALUE("speculative-ngram-max-trie-depth"),
     VALUE("speculative-ngram-min-match-window-size"),
     VALUE("speculative-ngram-min-bfs-breadth"),
     VALUE("speculative-ngram-max-bfs-breadth"),
@@ -115,18 +136,22 @@ static const Flag dependent_flags[] = {
     VALUE("speculative-ngram-branch-length"),
     VALUE("speculative-ngram-capacity"),
     SWITCH("enable-beta-spec"),
+    {0},
+};
+
+static const Flag disaggregation_flags[] = {
     VALUE("disaggregation-ib-device"),
-    SWITCH("disaggregation-decode-enable-radix-cache"),
+    VALUE("disaggregation-decode-polling-interval"),
     VALUE("disaggregation-decode-tp"),
     VALUE("disaggregation-decode-dp"),
     VALUE("disaggregation-prefill-pp"),
     VALUE("num-reserved-decode-tokens"),
-    VALUE("deepep-mode"),
-    VALUE("deepep-config"),
-    VALUE("hicache-ratio"),
-    VALUE("hicache-size"),
-    VALUE("hicache-write-policy"),
     {0},
+};
+
+static const Flag dependent_flags[] = {
+    VALUE("deepep-mode"),          VALUE("deepep-config"),      VALUE("hicache-ratio"),      VALUE("hicache-size"),
+    VALUE("hicache-write-policy"), VALUE("hicache-io-backend"), VALUE("hicache-mem-layout"), {0},
 };
 
 static const Flag quantization_flags[] = {
@@ -143,9 +168,27 @@ static const Flag expert_flags[] = {
     UNLESS("moe-a2a-backend", "none"),
     UNLESS("ep-num-redundant-experts", "0"),
     SWITCH("enable-eplb"),
-    SWITCH("enable-ep-moe"),
     SWITCH("enable-deepep-moe"),
+    {0},
+};
+
+static const Flag routing_report_flags[] = {
     SWITCH("enable-return-routed-experts"),
+    {0},
+};
+
+static const Flag context_split_flags[] = {
+    UNLESS("attn-cp-size", "1"),
+    UNLESS("dcp-size", "1"),
+    SWITCH("enable-prefill-cp"),
+    SWITCH("enable-prefill-context-parallel"),
+    SWITCH("enable-dsa-prefill-context-parallel"),
+    {0},
+};
+
+static const Flag tracing_flags[] = {
+    SWITCH("enable-trace"),
+    VALUE("otlp-traces-endpoint"),
     {0},
 };
 
@@ -173,26 +216,31 @@ static const Flag offload_flags[] = {
 
 static const Flag logit_flags[] = {
     SWITCH("enable-custom-logit-processor"),
-    SWITCH("enable-fp32-lm-head"),
     VALUE("constrained-json-whitespace-pattern"),
     {0},
 };
 
 const FlagGroup sglang_flag_groups[] = {
     {"Always so, or not needed", FLAG_SILENT, needless_flags},
+    {"It sets `--ep` to `--tp`", FLAG_SILENT, whole_expert_flags},
     {"Kernels", FLAG_IGNORED, kernel_flags},
     {"CUDA graphs", FLAG_IGNORED, graph_flags},
     {"Communication", FLAG_IGNORED, communication_flags},
     {"Scheduler", FLAG_IGNORED, scheduler_flags},
     {"Tokenizer and loading", FLAG_IGNORED, loading_flags},
     {"Logs and metrics", FLAG_IGNORED, report_flags},
-    {"Tuning of features that are off", FLAG_IGNORED, dependent_flags},
+    {"Speculation", FLAG_IGNORED, speculation_flags},
+    {"Disaggregation", FLAG_IGNORED, disaggregation_flags},
+    {"Tuning of features that are refused", FLAG_IGNORED, dependent_flags},
     {"KV scales from a separate file", FLAG_REFUSED, quantization_flags},
     {"a separate TP size for dense layers", FLAG_REFUSED, dense_split_flags},
     {"all-to-all dispatch or balancing of experts", FLAG_REFUSED, expert_flags},
+    {"reporting the experts that tokens chose", FLAG_REFUSED, routing_report_flags},
     {"pipeline parallelism", FLAG_REFUSED, pipeline_flags},
+    {"context parallelism", FLAG_REFUSED, context_split_flags},
     {"TLS", FLAG_REFUSED, tls_flags},
     {"gRPC or KV events", FLAG_REFUSED, protocol_flags},
+    {"OpenTelemetry tracing", FLAG_REFUSED, tracing_flags},
     {"moving weights or KV off the device", FLAG_REFUSED, offload_flags},
     {"custom handling of logits", FLAG_REFUSED, logit_flags},
     {0},

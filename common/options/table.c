@@ -31,7 +31,7 @@ static const Flag model_flags[] = {
      .shared = true,
      .help = "The KV cache's type. auto is the model's, and bfloat16 is only for a model of that type."},
     {STRING(quantization, "quantization"), .shared = true,
-     .choices = "fp8 w8a8_fp8 w8a8_int8 compressed-tensors awq awq_marlin gptq gptq_marlin mxfp4",
+     .choices = "fp8 w8a8_fp8 w8a8_int8 compressed-tensors awq awq_marlin gptq gptq_marlin mxfp4", .hints = "moe_wna16",
      .help = "fp8, w8a8_fp8 and w8a8_int8 quantize the weights at load. A quantized checkpoint needs no flag."},
     {STRING(torchao_config, "torchao-config"), .shared = true,
      .choices = "int8wo int8dq int4wo-32 int4wo-64 int4wo-128 int4wo-256 fp8wo fp8dq-per_tensor fp8dq-per_row",

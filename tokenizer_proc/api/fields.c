@@ -77,7 +77,7 @@ bool fields_refuse_unsupported(const Json *body, Error *error)
         {"input_embeds", "embeddings as input"},
         {"custom_logit_processor", "logit processors written in Python"},
         {"session_params", "sessions"},
-        {"return_routed_experts", "mixture-of-experts models"},
+        {"return_routed_experts", "reporting the experts that tokens chose"},
         {"return_sampling_mask", "reporting the sampling mask"},
         {"return_meta_info", "meta_info outside /generate"},
         {"max_thinking_tokens", "a budget for reasoning"},

@@ -96,6 +96,19 @@ static void tuning_flags_give_one_notice(void **state)
     options_release(&options);
 }
 
+static void old_expert_switch_gives_each_rank_whole_experts(void **state)
+{
+    (void)state;
+    Options options = accepted("m --enable-ep-moe --tp 4 --enable-fp32-lm-head", NULL);
+    assert_int_equal(options.ep_size, 4);
+    assert_int_equal(options.notice_count, 0);
+    options_release(&options);
+
+    options = accepted("m --tp 4 --enable-ep-moe=false", "enable-ep-moe: true\n");
+    assert_int_equal(options.ep_size, 1);
+    options_release(&options);
+}
+
 static void mistakes_name_their_cause(void **state)
 {
     (void)state;
@@ -129,6 +142,8 @@ static void mistakes_name_their_cause(void **state)
         {"--pipeline-parallel 2", "set it to 1"},
         {"--ssl-keyfile-password hunter2", "TLS"},
         {"--moe-dense-tp-size=1", "dense layers"},
+        {"--attn-cp-size 2", "context parallelism"},
+        {"--enable-trace", "OpenTelemetry"},
         {"a b", "\"b\""},
         {"--model a --enable-metrics true", "\"true\""},
         {"--node-rank 1", "--nnodes"},
@@ -231,6 +246,7 @@ int main(void)
         cmocka_unit_test(defaults),
         cmocka_unit_test(aliases_prefixes_and_repeats),
         cmocka_unit_test(tuning_flags_give_one_notice),
+        cmocka_unit_test(old_expert_switch_gives_each_rank_whole_experts),
         cmocka_unit_test(mistakes_name_their_cause),
         cmocka_unit_test(config_files),
         cmocka_unit_test(help_checks_nothing_else),
