@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "bench/flags.h"
+#include "common/command_flags.h"
 #include "common/log.h"
 
 static const struct {
@@ -42,5 +42,5 @@ int bench_main(int count, char **arguments)
     if (count)
         log_error("There is no benchmark called \"%s\".", name);
     print_usage(stderr);
-    return BENCH_EXIT_USAGE;
+    return EXIT_USAGE;
 }

@@ -30,7 +30,7 @@ struct Dataset {
     Arena arena;
 };
 
-void dataset_add_flags(DatasetSettings *settings, BenchFlags *flags)
+void dataset_add_flags(DatasetSettings *settings, CommandFlags *flags)
 {
     *settings = (DatasetSettings){
         .prompt_count = 1000,
@@ -44,7 +44,7 @@ void dataset_add_flags(DatasetSettings *settings, BenchFlags *flags)
         .seed = 42,
     };
 #define LENGTH(member) .integer = &settings->member, .lowest = 1, .highest = LENGTH_MAX
-    const BenchFlag table[] = {
+    const CommandFlag table[] = {
         {"dataset-name", "Default: sharegpt with --dataset-path, and random without.", .string = &settings->name,
          .choices = "random|random-ids|generated-shared-prefix|sharegpt"},
         {"dataset-path", "A file of conversations in ShareGPT's form.", .string = &settings->path},
@@ -68,7 +68,7 @@ void dataset_add_flags(DatasetSettings *settings, BenchFlags *flags)
         {"seed", "Fixes the prompts and the arrival times.", .integer = &settings->seed},
     };
 #undef LENGTH
-    bench_flags_add(flags, table, COUNT_OF(table));
+    command_flags_add(flags, table, COUNT_OF(table));
 }
 
 const char *dataset_name(const Dataset *dataset)

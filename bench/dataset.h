@@ -1,9 +1,9 @@
 /* The prompts that `bench offline` and `bench serve` send. A seed fixes them. */
 #pragma once
 
-#include "bench/flags.h"
 #include "bench/random.h"
 #include "common/arena.h"
+#include "common/command_flags.h"
 #include "launch/hub/hub.h"
 #include "tokenizer_proc/template/chat_template.h"
 
@@ -41,7 +41,7 @@ typedef struct {
 typedef struct Dataset Dataset;
 
 /* Also sets the defaults. */
-void dataset_add_flags(DatasetSettings *settings, BenchFlags *flags);
+void dataset_add_flags(DatasetSettings *settings, CommandFlags *flags);
 
 /* Borrows the settings. The source's folder is filled in from `tokenizer`. */
 Dataset *dataset_open(const DatasetSettings *settings, HubRequest tokenizer, ChatTemplateSource chat_template,

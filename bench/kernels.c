@@ -1,8 +1,8 @@
 #include <string.h>
 
 #include "bench/bench.h"
-#include "bench/flags.h"
 #include "bench/kernels_rig.h"
+#include "common/command_flags.h"
 #include "common/log.h"
 
 static const char USAGE[] = "Usage: sluice bench kernels [FLAGS]\n\n"
@@ -25,7 +25,7 @@ int bench_kernels_main(int count, char **arguments)
     BackendConfig *backend = &settings.backend;
     const char *dtype = "bfloat16";
     double peak_gigabytes = 0, peak_teraflops = 0;
-    const BenchFlag table[] = {
+    const CommandFlag table[] = {
         {"only", "Run the cases whose names contain this text.", .string = &settings.only},
         {"device", "Where to run. The cases are sized for a GPU.", .string = &settings.device, .choices = "cuda|cpu"},
         {"base-gpu-id", "Which GPU.", .integer = &backend->device_index},
@@ -36,10 +36,10 @@ int bench_kernels_main(int count, char **arguments)
         {"peak-gbps", "The memory's limit in GB/s; 0 takes a known card's data sheet.", .real = &peak_gigabytes},
         {"peak-tflops", "The 16-bit limit in TFLOP/s; 0 takes a known card's data sheet.", .real = &peak_teraflops},
     };
-    BenchFlags flags = {0};
-    bench_flags_add(&flags, table, COUNT_OF(table));
+    CommandFlags flags = {0};
+    command_flags_add(&flags, table, COUNT_OF(table));
     int status;
-    if (!bench_flags_parse(&flags, USAGE, count, arguments, NULL, &status))
+    if (!command_flags_parse(&flags, USAGE, count, arguments, NULL, &status))
         return status;
     backend->dtype = strcmp(dtype, dtype_name(DTYPE_F16)) == 0 ? DTYPE_F16 : DTYPE_BF16;
     settings.peak_bytes_per_second = peak_gigabytes * 1e9;
@@ -49,5 +49,5 @@ int bench_kernels_main(int count, char **arguments)
     if (run_cases(&settings, &error))
         return EXIT_SUCCESS;
     log_error("%s", error.message);
-    return error.kind == ERROR_BAD_REQUEST ? BENCH_EXIT_USAGE : EXIT_FAILURE;
+    return error.kind == ERROR_BAD_REQUEST ? EXIT_USAGE : EXIT_FAILURE;
 }

@@ -64,11 +64,11 @@ static void record_success(const Request *request, int64_t end_ns)
         array_push(&result->between_tokens_ms, request->gaps_ms.items[i]);
 }
 
-static void finish(void *target, const char *failure)
+static void finish(void *target, const ClientOutcome *outcome)
 {
     Request *request = target;
     int64_t end_ns = clock_now_ns();
-    reply_finish(&request->reply, failure);
+    reply_finish(&request->reply, outcome->failure);
     if (!request->reply.failure)
         record_success(request, end_ns);
     else if (request->result->failed++ == 0)

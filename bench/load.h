@@ -1,8 +1,8 @@
 /* Sends a workload to a server and times it. */
 #pragma once
 
-#include "bench/client.h"
 #include "bench/protocol.h"
+#include "client/client.h"
 
 typedef struct {
     const char *label;          /* of the progress bar */

@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "bench/bench.h"
-#include "bench/own_server.h"
 #include "bench/report.h"
+#include "client/own_server.h"
 #include "common/log.h"
 #include "common/options.h"
 
@@ -35,7 +35,7 @@ typedef struct {
 static bool read_flags(Offline *bench, int count, char **arguments, int *status)
 {
     bench->backend = "engine";
-    const BenchFlag table[] = {
+    const CommandFlag table[] = {
         {"result-filename", "Append the result to this file, as a line of JSON.", .string = &bench->result_path},
         {"skip-warmup", "Send no prompts before the timed ones.", .is_on = &bench->skips_warm_up},
         {"profile", "Have the server write a trace of the timed run.", .is_on = &bench->is_profiled},
@@ -43,12 +43,12 @@ static bool read_flags(Offline *bench, int count, char **arguments, int *status)
         {"backend", "Only labels the result: both run over HTTP.", .string = &bench->backend,
          .choices = "engine|runtime"},
     };
-    BenchFlags flags = {0};
-    bench_flags_add(&flags, table, COUNT_OF(table));
+    CommandFlags flags = {0};
+    command_flags_add(&flags, table, COUNT_OF(table));
     dataset_add_flags(&bench->data, &flags);
     protocol_add_flags(&bench->shape, &flags);
     bench->shape.extra_is_for_sampling = true;
-    if (!bench_flags_parse(&flags, usage, count, arguments, &bench->server_flags, status))
+    if (!command_flags_parse(&flags, usage, count, arguments, &bench->server_flags, status))
         return false;
 
     Error error;
@@ -56,7 +56,7 @@ static bool read_flags(Offline *bench, int count, char **arguments, int *status)
         protocol_check(&bench->shape, &error))
         return true;
     log_error("%s", error.message);
-    *status = BENCH_EXIT_USAGE;
+    *status = EXIT_USAGE;
     return false;
 }
 

@@ -1,11 +1,12 @@
 #include "bench/protocol.h"
 
+#include "client/extra_body.h"
 #include "common/json_writer.h"
 
-void protocol_add_flags(RequestShape *shape, BenchFlags *flags)
+void protocol_add_flags(RequestShape *shape, CommandFlags *flags)
 {
     *shape = (RequestShape){.logprob_start = -1};
-    const BenchFlag table[] = {
+    const CommandFlag table[] = {
         {"disable-ignore-eos", "Let the model end its output early.", .is_on = &shape->stops_at_eos},
         {"return-logprob", "Ask for the output's logprobs.", .is_on = &shape->returns_logprobs},
         {"logprob-start-len", "With /generate, score the prompt from this token on.", .integer = &shape->logprob_start,
@@ -14,18 +15,12 @@ void protocol_add_flags(RequestShape *shape, BenchFlags *flags)
          .string = &shape->adapters},
         {"extra-request-body", "A JSON object of more parameters for each request.", .string = &shape->extra_body},
     };
-    bench_flags_add(flags, table, COUNT_OF(table));
+    command_flags_add(flags, table, COUNT_OF(table));
 }
 
 bool protocol_check(const RequestShape *shape, Error *error)
 {
-    if (!shape->extra_body)
-        return true;
-    Json *extra;
-    bool ok = json_parse(text_of(shape->extra_body), &extra, error) &&
-              (json_kind(extra) == JSON_OBJECT || error_set(error, ERROR_BAD_REQUEST, "It must be a JSON object."));
-    json_release(extra);
-    return ok || error_prefix(error, "--extra-request-body");
+    return extra_body_check(shape->extra_body, error);
 }
 
 const char *protocol_route(const RequestShape *shape)
@@ -73,19 +68,6 @@ static void write_openai(const RequestShape *shape, const Prompt *prompt, JsonWr
         json_write_verbatim(writer, "stream_options", TEXT("{\"include_usage\":true}"));
 }
 
-static void merge_extra(const RequestShape *shape, TextBuffer *body)
-{
-    Json *document, *extra;
-    Error error;
-    CHECK(json_parse(text_buffer_view(body), &document, &error));
-    CHECK(json_parse(text_of(shape->extra_body), &extra, &error));
-    json_merge(shape->extra_is_for_sampling ? (Json *)json_get(document, "sampling_params") : document, extra);
-    text_buffer_truncate(body, 0);
-    json_write_value(&(JsonWriter){.out = body}, NULL, document);
-    json_release(extra);
-    json_release(document);
-}
-
 static Text pick_adapter(const char *names, size_t number)
 {
     size_t count = 1;
@@ -106,7 +88,7 @@ void protocol_write_body(const RequestShape *shape, const Prompt *prompt, size_t
         json_write_text(&writer, "lora_path", pick_adapter(shape->adapters, number));
     json_end_object(&writer);
     if (shape->extra_body)
-        merge_extra(shape, body);
+        extra_body_merge(shape->extra_body, shape->extra_is_for_sampling ? "sampling_params" : NULL, body);
 }
 
 static void fail(Reply *reply, const char *what, const Json *detail)
@@ -187,40 +169,31 @@ static bool skim_unfinished(Reply *reply, Text event)
     return true;
 }
 
-static void read_line(Reply *reply, Text line)
+static void read_event(void *context, Text event)
 {
-    if (!text_starts_with(line, TEXT("data:")))
-        return;
-    Text event = text_slice(line, strlen("data:") + strspn(line.bytes + strlen("data:"), " "), line.length);
-    if (!text_starts_with(event, TEXT("[DONE]")) &&
-        !(reply->shape->api == API_GENERATE && skim_unfinished(reply, event)))
+    Reply *reply = context;
+    if (reply->shape->api != API_GENERATE || !skim_unfinished(reply, event))
         read_message(reply, event);
 }
 
 void reply_receive(Reply *reply, Text bytes)
 {
-    TextBuffer *unread = &reply->unread;
-    size_t start = 0, from = unread->length;
-    text_buffer_append(unread, bytes);
-    if (!reply->shape->is_streamed)
-        return;
-    for (size_t end; (end = text_find(text_buffer_view(unread), TEXT("\n"), from)) != TEXT_NOT_FOUND;) {
-        read_line(reply, text_slice(text_buffer_view(unread), start, end));
-        start = from = end + 1;
-    }
-    if (start) {
-        memmove(unread->bytes, unread->bytes + start, unread->length - start);
-        text_buffer_truncate(unread, unread->length - start);
-    }
+    reply->stream.take = read_event;
+    reply->stream.context = reply;
+    if (reply->shape->is_streamed)
+        event_stream_receive(&reply->stream, bytes);
+    else
+        text_buffer_append(&reply->body, bytes);
 }
 
 void reply_finish(Reply *reply, const char *transport_failure)
 {
     if (transport_failure)
         fail(reply, transport_failure, NULL);
-    else
-        (reply->shape->is_streamed ? read_line : read_message)(reply, text_buffer_view(&reply->unread));
+    else if (!reply->shape->is_streamed)
+        read_message(reply, text_buffer_view(&reply->body));
+    event_stream_finish(&reply->stream, !transport_failure);
     if (!reply->is_complete)
         fail(reply, "The reply ended without a finish reason.", NULL);
-    text_buffer_release(&reply->unread);
+    text_buffer_release(&reply->body);
 }

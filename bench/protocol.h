@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bench/dataset.h"
+#include "client/event_stream.h"
 
 typedef enum {
     API_GENERATE,
@@ -22,7 +23,7 @@ typedef struct {
 } RequestShape;
 
 /* Sets the defaults too. */
-void protocol_add_flags(RequestShape *shape, BenchFlags *flags);
+void protocol_add_flags(RequestShape *shape, CommandFlags *flags);
 bool protocol_check(const RequestShape *shape, Error *error);
 
 const char *protocol_route(const RequestShape *shape);
@@ -39,7 +40,8 @@ typedef struct {
     int32_t cached_tokens;
     bool is_complete;
     char *failure;
-    TextBuffer unread;
+    EventStream stream;
+    TextBuffer body; /* unless it is streamed */
 } Reply;
 
 void reply_receive(Reply *reply, Text bytes);

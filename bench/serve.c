@@ -32,17 +32,18 @@ typedef struct {
     Samples rates;
     Samples concurrencies;
 
+    char *address;
+    char *listed_model;
     Report report;
     Client *client;
     Dataset *dataset;
     bool is_warm;
     bool has_failures;
-    Arena arena;
 } Serving;
 
-static void add_flags(Serving *bench, BenchFlags *flags)
+static void add_flags(Serving *bench, CommandFlags *flags)
 {
-    const BenchFlag table[] = {
+    const CommandFlag table[] = {
         {"backend", "sglang uses /generate, a name with \"chat\" /v1/chat/completions, and the others /v1/completions.",
          .string = &bench->backend, .choices = "sglang|sglang-oai|sglang-oai-chat|vllm|vllm-chat|openai|openai-chat"},
         {"base-url", "The server's address, instead of --host and --port.", .string = &bench->base_url},
@@ -62,7 +63,7 @@ static void add_flags(Serving *bench, BenchFlags *flags)
         {"flush-cache", "Empty the server's prefix cache before each run.", .is_on = &bench->flushes_cache},
         {"profile", "Have the server write a trace of each run.", .is_on = &bench->is_profiled},
     };
-    bench_flags_add(flags, table, COUNT_OF(table));
+    command_flags_add(flags, table, COUNT_OF(table));
     dataset_add_flags(&bench->data, flags);
     protocol_add_flags(&bench->shape, flags);
 }
@@ -82,23 +83,6 @@ static bool read_list(const char *flag, const char *list, bool is_whole, Samples
     }
 }
 
-static bool settle_address(Serving *bench, Error *error)
-{
-    if (!bench->base_url) {
-        bool needs_brackets = strchr(bench->host, ':') && bench->host[0] != '[';
-        bench->base_url =
-            arena_format(&bench->arena, needs_brackets ? "http://[%s]:%d" : "http://%s:%d", bench->host, bench->port);
-    }
-    Text url = text_of(bench->base_url);
-    if (!text_starts_with(url, TEXT("http://")) && !text_starts_with(url, TEXT("https://")))
-        return error_set(error, ERROR_BAD_REQUEST, "--base-url must start with http:// or https://, got \"%s\".",
-                         url.bytes);
-    url.length -= text_ends_with(url, TEXT("/"));
-    url.length -= text_ends_with(url, TEXT("/v1")) ? strlen("/v1") : 0; /* as OpenAI's clients write it */
-    bench->base_url = arena_text(&bench->arena, url).bytes;
-    return true;
-}
-
 static bool settle_flags(Serving *bench, Error *error)
 {
     bench->shape.is_streamed = !bench->is_not_streamed;
@@ -107,24 +91,20 @@ static bool settle_flags(Serving *bench, Error *error)
                                                              : API_COMPLETIONS;
     return read_list("--request-rate", bench->rate_list, false, &bench->rates, error) &&
            read_list("--max-concurrency", bench->concurrency_list, true, &bench->concurrencies, error) &&
-           settle_address(bench, error) && protocol_check(&bench->shape, error);
+           (bench->address = client_base_url(bench->base_url, bench->host, bench->port, error)) &&
+           protocol_check(&bench->shape, error);
 }
 
 static bool find_model(Serving *bench, Error *error)
 {
-    Json *models;
-    if (!client_call(bench->client, "/v1/models", NULL, &models, error))
-        return false;
-    Text name = arena_text(&bench->arena, json_text(json_get(json_at(json_get(models, "data"), 0), "id")));
-    json_release(models);
-    bench->shape.model = name.bytes;
-    return name.length || error_set(error, ERROR_NOT_FOUND, "The server lists no model. Name one with --model.");
+    bench->shape.model = bench->listed_model = client_find_model(bench->client, error);
+    return bench->listed_model != NULL;
 }
 
 static bool prepare(Serving *bench, Error *error)
 {
     const char *api_key = bench->api_key ? bench->api_key : getenv("OPENAI_API_KEY");
-    bench->client = client_create(bench->base_url, api_key, bench->timeout_seconds);
+    bench->client = client_create(bench->address, api_key, bench->timeout_seconds);
     if (!report_open(&bench->report, bench->result_path, error) || (!bench->shape.model && !find_model(bench, error)))
         return false;
     HubRequest tokenizer = {.name = bench->tokenizer ? bench->tokenizer : bench->shape.model};
@@ -183,7 +163,7 @@ static int run(Serving *bench)
     Error error;
     if (!settle_flags(bench, &error)) {
         log_error("%s", error.message);
-        return BENCH_EXIT_USAGE;
+        return EXIT_USAGE;
     }
     bool ok = prepare(bench, &error);
     for (size_t i = 0; i < bench->rates.count; i++)
@@ -205,16 +185,17 @@ int bench_serve_main(int count, char **arguments)
         .warm_up_requests = 1,
         .timeout_seconds = 3600,
     };
-    BenchFlags flags = {0};
+    CommandFlags flags = {0};
     add_flags(&bench, &flags);
     int status;
-    if (bench_flags_parse(&flags, usage, count, arguments, NULL, &status))
+    if (command_flags_parse(&flags, usage, count, arguments, NULL, &status))
         status = run(&bench);
     dataset_close(bench.dataset);
     client_destroy(bench.client);
     report_close(&bench.report);
     free(bench.rates.items);
     free(bench.concurrencies.items);
-    arena_release(&bench.arena);
+    free(bench.address);
+    free(bench.listed_model);
     return status;
 }

@@ -71,7 +71,7 @@ static int run(TokenizerBench *bench)
 {
     if (!bench->model.name || !bench->text_path) {
         log_error("Both --model and --text are needed.");
-        return BENCH_EXIT_USAGE;
+        return EXIT_USAGE;
     }
     Error error;
     if (report_open(&bench->report, bench->result_path, &error) &&
@@ -86,16 +86,16 @@ static int run(TokenizerBench *bench)
 int bench_tokenizer_main(int count, char **arguments)
 {
     TokenizerBench bench = {.lines_per_prompt = 100};
-    const BenchFlag table[] = {
+    const CommandFlag table[] = {
         {"model|tokenizer", "A folder or hub name.", .string = &bench.model.name},
         {"text", "A UTF-8 file; a few megabytes give steady figures.", .string = &bench.text_path},
         {"lines-per-prompt", "Lines encoded in each call.", .integer = &bench.lines_per_prompt, .lowest = 1},
         {"result-filename", "Append the result to this file, as a line of JSON.", .string = &bench.result_path},
     };
-    BenchFlags flags = {0};
-    bench_flags_add(&flags, table, COUNT_OF(table));
+    CommandFlags flags = {0};
+    command_flags_add(&flags, table, COUNT_OF(table));
     int status;
-    if (bench_flags_parse(&flags, usage, count, arguments, NULL, &status))
+    if (command_flags_parse(&flags, usage, count, arguments, NULL, &status))
         status = run(&bench);
     free(bench.ids.items);
     tokenizer_destroy(bench.tokenizer);

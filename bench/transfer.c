@@ -234,7 +234,7 @@ static int run(TransferBench *bench)
     const char *address = bench->listen ? bench->listen : bench->connect;
     if (address && !peer_address_parse(text_of(address), &bench->address, &error)) {
         log_error("%s", error.message);
-        return BENCH_EXIT_USAGE;
+        return EXIT_USAGE;
     }
     if (!bench->listen && bench->connect)
         return run_side(bench, -1);
@@ -250,7 +250,7 @@ int bench_transfer_main(int count, char **arguments)
     TransferBench bench = {32, 8, 128, 8192, 5, .address = {"127.0.0.1", 0}, .connection = -1};
     options_set_defaults(&bench.options);
     bench.options.disaggregation_timeout = 600;
-    const BenchFlag table[] = {
+    const CommandFlag table[] = {
         {"device", "Where the pages are.", .string = &bench.options.device, .choices = "auto|cuda|cpu"},
         {"transport", "As a server's --disaggregation-transfer-backend.",
          .string = &bench.options.disaggregation_transfer_backend, .choices = "auto|ipc|ucx|zmq"},
@@ -265,10 +265,10 @@ int bench_transfer_main(int count, char **arguments)
         {"connect", "HOST:PORT. Only read them.", .string = &bench.connect},
         {"result-filename", "Append the result to this file, as a line of JSON.", .string = &bench.result_path},
     };
-    BenchFlags flags = {0};
-    bench_flags_add(&flags, table, COUNT_OF(table));
+    CommandFlags flags = {0};
+    command_flags_add(&flags, table, COUNT_OF(table));
     int status;
-    if (bench_flags_parse(&flags, usage, count, arguments, NULL, &status))
+    if (command_flags_parse(&flags, usage, count, arguments, NULL, &status))
         status = run(&bench);
     options_release(&bench.options);
     return status;

@@ -4,8 +4,8 @@
 
 #include "bench/bench.h"
 #include "bench/expert_layers.h"
-#include "bench/flags.h"
 #include "common/arithmetic.h"
+#include "common/command_flags.h"
 #include "common/log.h"
 #include "common/model_config.h"
 
@@ -115,7 +115,7 @@ int bench_tune_moe_main(int count, char **arguments)
     KernelSettings settings = {.device = "cuda", .backend.device_shares = 1, .cases_run = &cases_run};
     Options options = {.tp_size = 1, .ep_size = 1, .dtype = "auto", .dry_run = true};
     const char *model = NULL, *folder = ".";
-    const BenchFlag table[] = {
+    const CommandFlag table[] = {
         {"model|model-path", "A folder with the model's config.json.", .string = &model},
         {"tp|tp-size", "As the model will be served.", .integer = &options.tp_size, .lowest = 1, .highest = RANKS_MAX},
         {"ep|ep-size", "As the model will be served.", .integer = &options.ep_size, .lowest = 1, .highest = RANKS_MAX},
@@ -123,10 +123,10 @@ int bench_tune_moe_main(int count, char **arguments)
         {"base-gpu-id", "Which GPU.", .integer = &settings.backend.device_index},
         {"output-dir", "Where the file goes.", .string = &folder},
     };
-    BenchFlags flags = {0};
-    bench_flags_add(&flags, table, COUNT_OF(table));
+    CommandFlags flags = {0};
+    command_flags_add(&flags, table, COUNT_OF(table));
     int status;
-    if (!bench_flags_parse(&flags, USAGE, count, arguments, NULL, &status))
+    if (!command_flags_parse(&flags, USAGE, count, arguments, NULL, &status))
         return status;
 
     Error error;
@@ -137,5 +137,5 @@ int bench_tune_moe_main(int count, char **arguments)
         tune(&settings, &shape, folder, &error))
         return EXIT_SUCCESS;
     log_error("%s", error.message);
-    return error.kind == ERROR_BAD_REQUEST ? BENCH_EXIT_USAGE : EXIT_FAILURE;
+    return error.kind == ERROR_BAD_REQUEST ? EXIT_USAGE : EXIT_FAILURE;
 }

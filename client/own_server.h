@@ -1,9 +1,10 @@
-/* A `sluice serve` that a benchmark starts for itself. It ends with the benchmark, however that ends. */
+/* A `sluice serve` that a command starts for itself. It ends with the command, however that ends, and a Ctrl-C at the
+ * terminal does not reach it. */
 #pragma once
 
 #include <sys/types.h>
 
-#include "bench/flags.h"
+#include "common/command_flags.h"
 #include "common/text.h"
 
 /* Empty when zeroed. */

@@ -1,10 +1,11 @@
 /* libcurl is driven from epoll, so that a wake-up costs the same with ten streams as with ten thousand. */
-#include "bench/client.h"
+#include "client/client.h"
 
 #include <curl/curl.h>
 #include <errno.h>
 #include <signal.h>
 #include <sys/epoll.h>
+#include <sys/queue.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -17,8 +18,18 @@ enum {
     CONNECT_TIMEOUT_SECONDS = 30,
     SPARE_DESCRIPTORS = 32,
     CONNECTIONS_MAX = 16384, /* well within one address's supply of ports */
-    REFUSAL_BYTES_MAX = 500,
+    REFUSAL_BYTES_MAX = 1 << 16,
+    QUOTED_BYTES_MAX = 500, /* of a refusal, in a failure's message */
 };
+
+typedef struct Transfer {
+    CURL *curl;
+    const ClientEvents *events;
+    void *request;
+    TextBuffer refusal;
+    char reason[CURL_ERROR_SIZE];
+    LIST_ENTRY(Transfer) neighbours;
+} Transfer;
 
 struct Client {
     char *base_url;
@@ -28,15 +39,22 @@ struct Client {
     CURLM *multi;
     int poller;
     int64_t timer_ns; /* when libcurl next wants to run */
+    LIST_HEAD(, Transfer) transfers;
 };
 
-typedef struct {
-    CURL *curl;
-    const ClientEvents *events;
-    void *request;
-    TextBuffer refusal;
-    char reason[CURL_ERROR_SIZE];
-} Transfer;
+char *client_base_url(const char *url, const char *host, int32_t port, Error *error)
+{
+    if (!url)
+        return string_format(strchr(host, ':') && host[0] != '[' ? "http://[%s]:%d" : "http://%s:%d", host, port);
+    Text base = text_of(url);
+    if (!text_starts_with(base, TEXT("http://")) && !text_starts_with(base, TEXT("https://"))) {
+        error_write(error, ERROR_BAD_REQUEST, "--base-url must start with http:// or https://, got \"%s\".", url);
+        return NULL;
+    }
+    base.length -= text_ends_with(base, TEXT("/"));
+    base.length -= text_ends_with(base, TEXT("/v1")) ? strlen("/v1") : 0; /* as OpenAI's clients write it */
+    return string_format("%.*s", TEXT_ARGUMENTS(base));
+}
 
 static int watch_socket(CURL *curl, curl_socket_t socket, int what, void *context, void *socket_context)
 {
@@ -136,6 +154,7 @@ void client_send(Client *client, const char *route, const Text *body, const Clie
     CHECK(curl);
     Transfer *transfer = NEW(Transfer);
     *transfer = (Transfer){.curl = curl, .events = events, .request = request};
+    LIST_INSERT_HEAD(&client->transfers, transfer, neighbours);
     char *address = string_format("%s%s", client->base_url, route);
     curl_easy_setopt(curl, CURLOPT_URL, address);
     free(address);
@@ -144,8 +163,9 @@ void client_send(Client *client, const char *route, const Text *body, const Clie
         curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)body->length);
     }
     curl_easy_setopt(curl, CURLOPT_HTTPHEADER, client->headers);
-    curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* a proxy would be measured too */
+    curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* a benchmark would measure it too */
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(curl, CURLOPT_TCP_KEEPALIVE, 1L);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_TIMEOUT_SECONDS);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, client->silence_limit_seconds ? 1L : 0L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, client->silence_limit_seconds);
@@ -160,14 +180,18 @@ static void finish_transfer(Client *client, CURL *curl, CURLcode result)
 {
     Transfer *transfer = NULL;
     curl_easy_getinfo(curl, CURLINFO_PRIVATE, &transfer);
+    ClientOutcome outcome = {.status = result == CURLE_OK ? (int32_t)status_of(transfer) : 0,
+                             .refusal = text_buffer_view(&transfer->refusal)};
     char *failure = NULL;
     if (result != CURLE_OK)
         failure = string_copy(transfer->reason[0] ? transfer->reason : curl_easy_strerror(result));
-    else if (status_of(transfer) / 100 != 2)
-        failure = string_format("HTTP %ld: %s", status_of(transfer), text_buffer_view(&transfer->refusal).bytes);
+    else if (outcome.status / 100 != 2)
+        failure = string_format("HTTP %d: %.*s", outcome.status, QUOTED_BYTES_MAX, outcome.refusal.bytes);
+    outcome.failure = failure;
+    LIST_REMOVE(transfer, neighbours);
     curl_multi_remove_handle(client->multi, curl);
     curl_easy_cleanup(curl);
-    transfer->events->finish(transfer->request, failure);
+    transfer->events->finish(transfer->request, &outcome);
     free(failure);
     text_buffer_release(&transfer->refusal);
     free(transfer);
@@ -194,6 +218,12 @@ void client_wait(Client *client, int64_t deadline_ns)
         finish_transfer(client, message->easy_handle, message->data.result);
 }
 
+void client_abandon(Client *client)
+{
+    while (!LIST_EMPTY(&client->transfers))
+        finish_transfer(client, LIST_FIRST(&client->transfers)->curl, CURLE_ABORTED_BY_CALLBACK);
+}
+
 typedef struct {
     TextBuffer body;
     bool has_finished;
@@ -206,11 +236,13 @@ static void receive_answer(void *request, Text bytes)
     text_buffer_append(&((Call *)request)->body, bytes);
 }
 
-static void finish_call(void *request, const char *failure)
+static void finish_call(void *request, const ClientOutcome *outcome)
 {
     Call *call = request;
     call->has_finished = true;
-    call->has_succeeded = !failure || error_set(call->error, ERROR_UNAVAILABLE, "%s", failure);
+    call->has_succeeded =
+        !outcome->failure ||
+        error_set(call->error, outcome->status ? ERROR_BAD_REQUEST : ERROR_UNAVAILABLE, "%s", outcome->failure);
 }
 
 bool client_call(Client *client, const char *route, const Text *body, Json **answer, Error *error)
@@ -223,4 +255,17 @@ bool client_call(Client *client, const char *route, const Text *body, Json **ans
     bool ok = call.has_succeeded && (!answer || json_parse(text_buffer_view(&call.body), answer, error));
     text_buffer_release(&call.body);
     return ok || error_prefix(error, "%s%s", client->base_url, route);
+}
+
+char *client_find_model(Client *client, Error *error)
+{
+    Json *models;
+    if (!client_call(client, "/v1/models", NULL, &models, error))
+        return NULL;
+    Text name = json_text(json_get(json_at(json_get(models, "data"), 0), "id"));
+    char *copy = name.length ? string_copy(name.bytes) : NULL;
+    if (!copy)
+        error_write(error, ERROR_NOT_FOUND, "The server lists no model. Name one with --model.");
+    json_release(models);
+    return copy;
 }

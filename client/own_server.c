@@ -1,4 +1,4 @@
-#include "bench/own_server.h"
+#include "client/own_server.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -17,7 +17,10 @@ __attribute__((noreturn)) static void become_server(const Arguments *flags, int 
     if (prctl(PR_SET_PDEATHSIG, SIGTERM) != 0 || getppid() != parent)
         _exit(EXIT_FAILURE);
     setenv("SLUICE_READY_FD", string_format("%d", dup(ready_descriptor)), 1);
-    dup2(STDERR_FILENO, STDOUT_FILENO); /* the output is the report's alone */
+    setsid();
+    int nothing = open("/dev/null", O_RDWR | O_CLOEXEC); /* the input and the output are the command's alone */
+    dup2(nothing, STDIN_FILENO);
+    dup2(nothing, STDOUT_FILENO);
 
     Arguments command = {0};
     char *const start[] = {"sluice", "serve", "--port", "0"};
@@ -57,8 +60,9 @@ bool own_server_finish(OwnServer *server, bool should_stop, Error *error)
     if (should_stop)
         kill(server->process, SIGTERM);
     int status;
-    if (waitpid(server->process, &status, 0) < 0)
-        return error_set(error, ERROR_SYSTEM, "Cannot wait for the server: %s.", strerror(errno));
+    while (waitpid(server->process, &status, 0) < 0)
+        if (errno != EINTR)
+            return error_set(error, ERROR_SYSTEM, "Cannot wait for the server: %s.", strerror(errno));
     if (WIFSIGNALED(status))
         return error_set(error, ERROR_SYSTEM, "The server was ended by signal %d.", WTERMSIG(status));
     return !WEXITSTATUS(status) ||

@@ -1,4 +1,4 @@
-#include "bench/flags.h"
+#include "common/command_flags.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -6,7 +6,7 @@
 #include "common/log.h"
 #include "common/text.h"
 
-void bench_flags_add(BenchFlags *flags, const BenchFlag *table, size_t count)
+void command_flags_add(CommandFlags *flags, const CommandFlag *table, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         array_push(flags, table[i]);
@@ -23,7 +23,7 @@ static bool is_among(Text word, const char *words)
     }
 }
 
-static void print_flag(const BenchFlag *flag)
+static void print_flag(const CommandFlag *flag)
 {
     printf("  --");
     for (const char *at = flag->name; *at; at++)
@@ -33,14 +33,14 @@ static void print_flag(const BenchFlag *flag)
     printf("\n      %s", flag->help);
     if (flag->integer && *flag->integer)
         printf(" Default: %d.", *flag->integer);
-    if (flag->real && *flag->real != 0)
+    if (flag->real && *flag->real != 0 && !isnan(*flag->real))
         printf(" Default: %g.", *flag->real);
     if (flag->string && *flag->string)
         printf(" Default: %s.", *flag->string);
     printf("\n");
 }
 
-static bool store_number(const BenchFlag *flag, Text name, const char *value, Error *error)
+static bool store_number(const CommandFlag *flag, Text name, const char *value, Error *error)
 {
     char *end;
     double number = strtod(value, &end);
@@ -56,7 +56,7 @@ static bool store_number(const BenchFlag *flag, Text name, const char *value, Er
     return true;
 }
 
-static bool store(const BenchFlag *flag, Text name, const char *value, Error *error)
+static bool store(const CommandFlag *flag, Text name, const char *value, Error *error)
 {
     if (flag->is_on) {
         *flag->is_on = true;
@@ -77,7 +77,7 @@ static bool is_flag(const char *argument)
     return strncmp(argument, "--", 2) == 0;
 }
 
-static const BenchFlag *find_flag(const BenchFlags *flags, Text name)
+static const CommandFlag *find_flag(const CommandFlags *flags, Text name)
 {
     for (size_t i = 0; i < flags->count; i++)
         if (is_among(name, flags->items[i].name))
@@ -85,12 +85,12 @@ static const BenchFlag *find_flag(const BenchFlags *flags, Text name)
     return NULL;
 }
 
-static bool read_arguments(const BenchFlags *flags, int count, char **arguments, Arguments *others, Error *error)
+bool command_flags_read(const CommandFlags *flags, int count, char **arguments, Arguments *others, Error *error)
 {
     for (int i = 0; i < count; i++) {
         char *argument = arguments[i];
         Text name = is_flag(argument) ? (Text){argument + 2, strcspn(argument + 2, "=")} : TEXT("");
-        const BenchFlag *flag = find_flag(flags, name);
+        const CommandFlag *flag = find_flag(flags, name);
         if (!flag && !others)
             return error_set(error, ERROR_BAD_REQUEST, "Unknown argument %.*s. --help lists the flags.",
                              (int)strcspn(argument, "="), argument);
@@ -107,14 +107,14 @@ static bool read_arguments(const BenchFlags *flags, int count, char **arguments,
     return true;
 }
 
-bool bench_flags_parse(BenchFlags *flags, const char *usage, int count, char **arguments, Arguments *others,
-                       int *status)
+bool command_flags_parse(CommandFlags *flags, const char *usage, int count, char **arguments, Arguments *others,
+                         int *status)
 {
     bool wants_help = false;
     for (int i = 0; i < count; i++)
         wants_help |= is_among(text_of(arguments[i]), "--help|-h");
     Error error;
-    bool should_run = !wants_help && read_arguments(flags, count, arguments, others, &error);
+    bool should_run = !wants_help && command_flags_read(flags, count, arguments, others, &error);
     if (wants_help) {
         printf("%s\n\n", usage);
         for (size_t i = 0; i < flags->count; i++)
@@ -122,8 +122,8 @@ bool bench_flags_parse(BenchFlags *flags, const char *usage, int count, char **a
     } else if (!should_run) {
         log_error("%s", error.message);
     }
-    *status = wants_help || should_run ? EXIT_SUCCESS : BENCH_EXIT_USAGE;
+    *status = wants_help || should_run ? EXIT_SUCCESS : EXIT_USAGE;
     free(flags->items);
-    *flags = (BenchFlags){0};
+    *flags = (CommandFlags){0};
     return should_run;
 }

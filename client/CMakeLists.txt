@@ -1,0 +1,1 @@
+sluice_library(sluice_client USES sluice_common PkgConfig::curl)
