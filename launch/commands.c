@@ -36,6 +36,8 @@ void command_open_missing_streams(void)
 static int dry_run(const Options *options)
 {
     log_start("sluice", options_log_level(options));
+    for (size_t i = 0; i < options->notice_count; i++)
+        log_warning("%s", options->notices[i]);
     Error error;
     TextBuffer plan = {0};
     char *folder = hub_resolve(

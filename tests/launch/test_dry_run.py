@@ -102,6 +102,10 @@ def test_deepseek_v3_fits_sixteen_large_gpus(deepseek):
         assert weights + working + kv < 140
 
 
+def test_ignored_flags_are_named(deepseek):
+    assert "no effect: --enable-torch-compile." in sluice_serve(deepseek, "--dry-run", "--enable-torch-compile").stderr
+
+
 def test_a_model_that_does_not_fit_is_said_not_to(deepseek):
     text, ranks = plan(deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 48)
     assert "It does not fit" in text
