@@ -22,7 +22,7 @@ static const char manual_introduction[] =
     "leaves the default:\n"
     "\n"
     "```yaml\n"
-    "model-path: HuggingFaceTB/SmolLM2-360M-Instruct\n"
+    "model-path: Qwen/Qwen3-8B\n"
     "tensor-parallel-size: 2\n"
     "enable-metrics: true\n"
     "default-chat-template-kwargs:\n"

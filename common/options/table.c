@@ -133,7 +133,7 @@ static const Flag scheduling_flags[] = {
 };
 
 static const Flag speculation_flags[] = {
-    {STRING(speculative_algorithm, "speculative-algorithm speculative-algo"), .initial = "none",
+    {STRING(speculative_algorithm, "speculative-algorithm speculative-algo"),
      .choices = "none NGRAM STANDALONE EAGLE EAGLE3 NEXTN", .shared = true,
      .help = "How to guess the next tokens, so that a step can yield several."},
     {STRING(speculative_draft_model_path, "speculative-draft-model-path speculative-draft-model"),

@@ -55,6 +55,7 @@ def test_keys(serve):
 
     info = server.get("/server_info", headers={"Authorization": "Bearer user-secret"})
     assert info.json()["internal_states"] and "secret" not in info.text + server.log
+    assert info.json()["speculative_algorithm"] is None and info.json()["chunked_prefill_size"] >= 512
 
 
 @pytest.mark.sanitized

@@ -122,6 +122,8 @@ static void write_settings(JsonWriter *writer, const Call *call, const ReplicaSt
     settings.context_length = replica->capacity.context_tokens;
     settings.page_size = replica->capacity.page_tokens;
     settings.max_running_requests = replica->capacity.slot_count * options_shard_count(&settings);
+    if (!settings.chunked_prefill_size)
+        settings.chunked_prefill_size = replica->capacity.step_tokens * options_shard_count(&settings);
     options_write_json(&settings, writer);
 }
 
