@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/command_flags.h"
+#include "common/completion.h"
 #include "common/log.h"
 
 static const struct {
@@ -35,6 +36,13 @@ int bench_main(int count, char **arguments)
     for (size_t i = 0; i < COUNT_OF(benchmarks); i++)
         if (strcmp(name, benchmarks[i].name) == 0)
             return benchmarks[i].run(count - 1, arguments + 1);
+    Completion completion;
+    if (count == 1 && completion_read(count, arguments, &completion)) {
+        for (size_t i = 0; i < COUNT_OF(benchmarks); i++)
+            completion_offer(&completion, text_of(benchmarks[i].name), benchmarks[i].summary);
+        completion_offer_flag(&completion, TEXT("help"), "list the benchmarks");
+        return EXIT_SUCCESS;
+    }
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0) {
         print_usage(stdout);
         return EXIT_SUCCESS;

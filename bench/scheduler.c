@@ -12,6 +12,7 @@
 
 #include "bench/bench.h"
 #include "bench/scheduler_peers.h"
+#include "common/command_flags.h"
 #include "common/memory.h"
 #include "scheduler_proc/scheduler_proc.h"
 
@@ -174,14 +175,12 @@ static bool run_in_private_folder(Error *error)
 
 int bench_scheduler_main(int count, char **arguments)
 {
-    if (count > 0) {
-        bool wants_help = strcmp(arguments[0], "--help") == 0 || strcmp(arguments[0], "-h") == 0;
-        fputs("Usage: sluice bench scheduler\n\n"
-              "Measures the scheduler's processor time for one step, against ranks that compute nothing.\n"
-              "It takes no flags.\n",
-              wants_help ? stdout : stderr);
-        return wants_help ? 0 : 2;
-    }
+    const char *usage = "Usage: sluice bench scheduler\n\n"
+                        "Measures the scheduler's processor time for one step, against ranks that compute nothing.\n"
+                        "It takes no flags.";
+    int status;
+    if (!command_flags_parse(&(CommandFlags){0}, usage, count, arguments, NULL, &status))
+        return status;
     Error error;
     if (run_in_private_folder(&error))
         return 0;

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "common/log.h"
+#include "common/options_shell.h"
 #include "common/text.h"
 
 void command_flags_add(CommandFlags *flags, const CommandFlag *table, size_t count)
@@ -107,6 +108,28 @@ bool command_flags_read(const CommandFlags *flags, int count, char **arguments, 
     return true;
 }
 
+static void offer_each(const Completion *completion, const char *words, const char *meaning,
+                       void (*offer)(const Completion *, Text, const char *))
+{
+    for (size_t length; words; words = words[length] ? words + length + 1 : NULL) {
+        length = strcspn(words, "|");
+        offer(completion, (Text){words, length}, meaning);
+    }
+}
+
+static void complete(const CommandFlags *flags, const Completion *completion, bool takes_serve_flags)
+{
+    const CommandFlag *named = find_flag(flags, completion->flag);
+    if (named)
+        offer_each(completion, named->choices, "", completion_offer);
+    for (size_t i = 0; i < flags->count; i++)
+        offer_each(completion, flags->items[i].name, flags->items[i].help, completion_offer_flag);
+    if (takes_serve_flags && !named)
+        options_complete(completion);
+    else
+        completion_offer_flag(completion, TEXT("help"), "List the flags and exit.");
+}
+
 bool command_flags_parse(CommandFlags *flags, const char *usage, int count, char **arguments, Arguments *others,
                          int *status)
 {
@@ -114,15 +137,19 @@ bool command_flags_parse(CommandFlags *flags, const char *usage, int count, char
     for (int i = 0; i < count; i++)
         wants_help |= is_among(text_of(arguments[i]), "--help|-h");
     Error error;
-    bool should_run = !wants_help && command_flags_read(flags, count, arguments, others, &error);
-    if (wants_help) {
+    Completion completion;
+    bool wants_completions = completion_read(count, arguments, &completion);
+    bool should_run = !wants_help && !wants_completions && command_flags_read(flags, count, arguments, others, &error);
+    if (wants_completions) {
+        complete(flags, &completion, others != NULL);
+    } else if (wants_help) {
         printf("%s\n\n", usage);
         for (size_t i = 0; i < flags->count; i++)
             print_flag(&flags->items[i]);
     } else if (!should_run) {
         log_error("%s", error.message);
     }
-    *status = wants_help || should_run ? EXIT_SUCCESS : EXIT_USAGE;
+    *status = wants_help || wants_completions || should_run ? EXIT_SUCCESS : EXIT_USAGE;
     free(flags->items);
     *flags = (CommandFlags){0};
     return should_run;

@@ -33,6 +33,6 @@ void command_flags_add(CommandFlags *flags, const CommandFlag *table, size_t cou
 bool command_flags_read(const CommandFlags *flags, int count, char **arguments, Arguments *others, Error *error);
 
 /* The same for a whole command line. Releases `flags`. Returns false when the command should end with `*status`, having
- * printed the help or an error. */
+ * printed the help, an error or completions. With `others`, those include the flags of `sluice serve`. */
 bool command_flags_parse(CommandFlags *flags, const char *usage, int count, char **arguments, Arguments *others,
                          int *status);

@@ -5,12 +5,13 @@
 #include <unistd.h>
 
 #include "common/command_flags.h"
+#include "common/options_shell.h"
 #include "launch/draft_folder.h"
 #include "launch/hub/hub.h"
 #include "launch/serve.h"
 #include "tp_worker/dry_run.h"
 
-static int print(const char *text)
+int command_print_text(const char *text)
 {
     return fputs(text, stdout) >= 0 && fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
@@ -19,7 +20,7 @@ int command_print(void (*write_page)(TextBuffer *))
 {
     TextBuffer page = {0};
     write_page(&page);
-    int status = print(page.bytes);
+    int status = command_print_text(page.bytes);
     text_buffer_release(&page);
     return status;
 }
@@ -46,7 +47,7 @@ static int dry_run(const Options *options)
     int status = EXIT_FAILURE;
     if (folder && draft_folder_resolve(options, &draft_folder, &error) &&
         dry_run_write(options, folder, draft_folder, &plan, &error))
-        status = print(plan.bytes);
+        status = command_print_text(plan.bytes);
     else
         log_error("%s", error.message);
     text_buffer_release(&plan);
@@ -57,6 +58,11 @@ static int dry_run(const Options *options)
 
 int serve_main(int count, char **arguments)
 {
+    Completion completion;
+    if (completion_read(count, arguments, &completion)) {
+        options_complete(&completion);
+        return EXIT_SUCCESS;
+    }
     Options options;
     Error error;
     int status = EXIT_USAGE;
@@ -70,10 +76,4 @@ int serve_main(int count, char **arguments)
         status = serve(&options, count, arguments);
     options_release(&options);
     return status;
-}
-
-int manual_main(int count, char **arguments)
-{
-    (void)count, (void)arguments;
-    return command_print(options_write_manual);
 }

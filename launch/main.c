@@ -3,23 +3,25 @@
 
 #include "bench/bench.h"
 #include "common/command_flags.h"
+#include "common/completion.h"
 #include "common/options.h"
 #include "launch/child.h"
 #include "launch/commands.h"
+#include "launch/manual.h"
 #include "launch/role.h"
 
-typedef struct {
-    const char *name;
-    const char *arguments;
-    const char *summary;
-    int (*run)(int count, char **arguments); /* takes what follows the name, and returns the exit status */
-} Command;
+static int manual_main(int count, char **arguments);
 
 static const Command commands[] = {
     {"serve", "[MODEL] [FLAGS]", "serve a model folder or a Hugging Face model", serve_main},
     {"bench", "NAME [FLAGS]", "run a benchmark", bench_main},
-    {"manual", "", "print the manual of serve's flags, in Markdown", manual_main},
+    {"manual", "[FLAGS]", "print the manual of serve's flags, in Markdown or for man", manual_main},
 };
+
+static int manual_main(int count, char **arguments)
+{
+    return manual_run(commands, COUNT_OF(commands), count, arguments);
+}
 
 static void write_usage(TextBuffer *out)
 {
@@ -35,6 +37,15 @@ static void write_usage(TextBuffer *out)
 static void write_version(TextBuffer *out)
 {
     text_buffer_append_string(out, "sluice " SLUICE_VERSION "\n");
+}
+
+static int complete(const Completion *completion)
+{
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        completion_offer(completion, text_of(commands[i].name), commands[i].summary);
+    completion_offer_flag(completion, TEXT("help"), "list the commands");
+    completion_offer_flag(completion, TEXT("version"), "print the version");
+    return EXIT_SUCCESS;
 }
 
 static int refuse(const char *name)
@@ -60,6 +71,9 @@ int main(int count, char **arguments)
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         if (text_is(name, commands[i].name))
             return commands[i].run(count - 2, arguments + 2);
+    Completion completion;
+    if (completion_read(count - 1, arguments + 1, &completion))
+        return count == 2 ? complete(&completion) : EXIT_SUCCESS;
     if (text_is(name, "--version") || text_is(name, "version"))
         return command_print(write_version);
     if (text_is(name, "--help") || text_is(name, "-h") || text_is(name, "help"))

@@ -1,5 +1,7 @@
-/* The flags in words: --help, and docs/flags.md. */
+/* The flags in words: --help, the man page and docs/flags.md. */
 #include "common/options/flags.h"
+#include "common/options_shell.h"
+#include "common/roff.h"
 
 enum {
     HELP_COLUMNS = 100,
@@ -48,6 +50,15 @@ static void write_meaning(TextBuffer *out, const Flag *flag, const char *quote)
     }
 }
 
+static const char *plain_meaning(const Flag *flag, TextBuffer *scratch)
+{
+    text_buffer_truncate(scratch, 0);
+    write_meaning(scratch, flag, "");
+    if (flag->initial)
+        text_buffer_format(scratch, " Default: %s.", flag->initial);
+    return scratch->bytes;
+}
+
 static void write_wrapped(TextBuffer *out, const char *words)
 {
     size_t column = HELP_COLUMNS;
@@ -72,15 +83,28 @@ void options_write_help(TextBuffer *out)
             text_buffer_append_string(out, "  ");
             words_join(out, flag->names, "--", "");
             text_buffer_append_string(out, placeholder(flag));
-            text_buffer_truncate(&meaning, 0);
-            write_meaning(&meaning, flag, "");
-            if (flag->initial)
-                text_buffer_format(&meaning, " Default: %s.", flag->initial);
-            write_wrapped(out, meaning.bytes);
+            write_wrapped(out, plain_meaning(flag, &meaning));
         }
     }
     text_buffer_release(&meaning);
     text_buffer_append_string(out, "\ndocs/flags.md says which of SGLang's other flags are accepted.\n");
+}
+
+void options_write_roff(TextBuffer *out)
+{
+    TextBuffer line = {0};
+    for (const FlagGroup *group = stored_flag_groups; group->title; group++) {
+        text_buffer_format(out, ".SS %s\n", group->title);
+        for (const Flag *flag = group->flags; flag->names; flag++) {
+            text_buffer_truncate(&line, 0);
+            words_join(&line, flag->names, "--", "");
+            text_buffer_append_string(&line, placeholder(flag));
+            text_buffer_append_string(out, ".TP\n.B ");
+            roff_append_line(out, line.bytes);
+            roff_append_line(out, plain_meaning(flag, &line));
+        }
+    }
+    text_buffer_release(&line);
 }
 
 static void write_stored_group(TextBuffer *out, const FlagGroup *group)
