@@ -27,7 +27,7 @@ char *file_module_path(const char *name)
 {
     char program[PATH_MAX] = "";
     ssize_t length = readlink("/proc/self/exe", program, sizeof program - 1);
-    return string_format("%s/lib/%s", length < 0 ? "." : dirname(dirname(program)), name);
+    return string_format("%s/lib/sluice/%s", length < 0 ? "." : dirname(dirname(program)), name);
 }
 
 bool file_read_text(const char *path, TextBuffer *contents, Error *error)

@@ -5,7 +5,7 @@
 #include "common/text.h"
 
 bool file_exists(const char *path);
-/* Where a module that is loaded at run time lies: in lib/, beside the program's own folder. Free it. */
+/* Where a module that is loaded at run time lies: in lib/sluice, beside the program's own folder. Free it. */
 char *file_module_path(const char *name);
 
 /* Appends the file to `contents`, less a leading byte-order mark. A missing file is ERROR_NOT_FOUND. */

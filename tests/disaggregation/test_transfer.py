@@ -77,7 +77,7 @@ def test_heads_are_resliced(cluster, checkpoint, finest_dtype, device, family):
 def test_transports(cluster, single, device, backend, name, paths):
     if backend == "ipc" and device != "cuda":
         pytest.skip("CUDA IPC needs a GPU.")
-    if backend == "ucx" and not (BUILD / "lib" / "libsluice_ucx.so").exists():
+    if backend == "ucx" and not (BUILD / "lib/sluice" / "libsluice_ucx.so").exists():
         pytest.skip("This build has no UCX.")
     flags = ("--disaggregation-transfer-backend", backend)
     prompts = [*PROMPTS, prompt_of(2600)]  # The last takes more than one read.
