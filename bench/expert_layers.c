@@ -30,14 +30,13 @@ static KernelWork draw_logits(float *logits, const ExpertLayerShape *shape, cons
 
 static void route_layer(ExpertLayers *layers, KernelRig *rig, const ExpertLayerShape *shape, size_t layer)
 {
-    const ExpertsOp *op = &layers->ops[2 * layer + 1].experts;
     Tensor *tensor = &layers->logits[layer];
     float *logits = NEW_ARRAY(float, (size_t)tensor->rows * tensor->columns);
     KernelWork experts = draw_logits(logits, shape, tensor, (uint64_t)layer << 32);
     tensor->data = kernel_rig_memory(rig, logits, tensor_bytes(tensor));
     free(logits);
     double weights = 3.0 * shape->hidden_width * shape->width;
-    layers->work.bytes += experts.bytes * weights * (double)dtype_bytes(op->down->dtype) / EXPERT_LAYERS;
+    layers->work.bytes += experts.bytes * weights * kernel_rig_weight_bytes(rig) / EXPERT_LAYERS;
     layers->work.flops += experts.flops * weights * 2 / EXPERT_LAYERS;
 }
 
@@ -55,13 +54,12 @@ void expert_layers_make(ExpertLayers *layers, KernelRig *rig, const ExpertLayerS
                                kernel_rig_tensor(rig, dtype, 1, hidden, 1), normed},
                     .tuning = &layers->tuning};
     *layers = (ExpertLayers){
-        .tuned_shape = {shape->held_experts, shape->width, kernel_rig_device_name(rig), dtype},
+        .tuned_shape = {shape->held_experts, shape->width, kernel_rig_device_name(rig), .dtype = dtype},
         .batch.limits = {.rows = rows, .slots = 1, .logit_rows = 1, .page_tokens = 64, .pages_per_slot = 1}};
     for (size_t i = 0; i < EXPERT_LAYERS; i++) {
         const ExpertsOp *earlier = i < WEIGHT_COPIES ? NULL : &layers->ops[2 * (i - WEIGHT_COPIES) + 1].experts;
-        op.gate_up =
-            earlier ? earlier->gate_up : kernel_rig_tensor(rig, dtype, places * 2 * shape->width, hidden, 0.03f);
-        op.down = earlier ? earlier->down : kernel_rig_tensor(rig, dtype, places * hidden, shape->width, 0.03f);
+        op.gate_up = earlier ? earlier->gate_up : kernel_rig_weight(rig, places * 2 * shape->width, hidden);
+        op.down = earlier ? earlier->down : kernel_rig_weight(rig, places * hidden, shape->width);
         layers->logits[i] = *routed;
         op.logits = &layers->logits[i];
         LinearOp router = {normed, kernel_rig_tensor(rig, dtype, routed->columns, hidden, 0.03f), .out = routed};
@@ -69,4 +67,5 @@ void expert_layers_make(ExpertLayers *layers, KernelRig *rig, const ExpertLayerS
         layers->ops[2 * i + 1] = (Op){OP_EXPERTS, "experts", .experts = op};
         route_layer(layers, rig, shape, i);
     }
+    layers->tuned_shape.code = op.down->format.code;
 }

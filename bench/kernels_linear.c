@@ -44,14 +44,13 @@ static void measure(KernelRig *rig, const LayerShape *layer, int32_t rows, DType
     const int32_t outputs[LAYER_PRODUCTS] = {layer->qkv_width, layer->width, 2 * layer->mlp_width, layer->width};
 
     const double weights = (double)layer->width * (layer->qkv_width + layer->attention_width + 3 * layer->mlp_width);
-    const KernelWork work = {.bytes = weights * (double)dtype_bytes(dtype), .flops = 2 * weights * rows};
+    const KernelWork work = {.bytes = weights * kernel_rig_weight_bytes(rig), .flops = 2 * weights * rows};
     const int32_t repeats = MAX(2, kernel_rig_repeats(work.bytes));
     const size_t count = (size_t)repeats * LAYER_PRODUCTS;
     Op *ops = ARENA_ARRAY(arena, Op, count);
     for (size_t i = 0; i < count; i++) {
         ops[i] = (Op){.kind = OP_LINEAR, .label = "linear", .linear = products[i % LAYER_PRODUCTS]};
-        ops[i].linear.weight =
-            kernel_rig_tensor(rig, dtype, outputs[i % LAYER_PRODUCTS], ops[i].linear.in.values->columns, 0.03f);
+        ops[i].linear.weight = kernel_rig_weight(rig, outputs[i % LAYER_PRODUCTS], ops[i].linear.in.values->columns);
     }
     const Batch batch = {.limits = {.rows = rows, .slots = 1, .logit_rows = 1, .page_tokens = 64, .pages_per_slot = 1}};
     kernel_rig_measure(rig, (OpList){ops, LAYER_PRODUCTS}, (OpList){ops, count}, repeats,

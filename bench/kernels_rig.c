@@ -7,6 +7,7 @@
 #include "common/arena.h"
 #include "common/arithmetic.h"
 #include "common/memory.h"
+#include "common/weight_codes.h"
 
 enum {
     STAGING_BYTES = 4 << 20,
@@ -15,6 +16,7 @@ enum {
     SAMPLES = 5,
 };
 
+static const float WEIGHT_MAGNITUDE = 0.03f;
 static const double ROTATED_BYTES = 1e9;
 static const double SAMPLE_SECONDS = 0.005;
 
@@ -117,13 +119,18 @@ void *kernel_rig_memory(KernelRig *rig, const void *content, size_t bytes)
 }
 
 /* Zeros would flatter the tensor cores, which draw less power and so clock higher on them. */
-static void stage_random_values(KernelRig *rig, DType dtype, float magnitude)
+static void draw_values(KernelRig *rig, float *values, size_t count, float magnitude)
 {
-    float values[4096];
-    for (size_t i = 0; i < COUNT_OF(values); i++) {
+    for (size_t i = 0; i < count; i++) {
         rig->random_state = rig->random_state * 6364136223846793005U + 1442695040888963407U;
         values[i] = magnitude * ((float)(rig->random_state >> 40) * 0x1p-23F - 1);
     }
+}
+
+static void stage_random_values(KernelRig *rig, DType dtype, float magnitude)
+{
+    float values[4096];
+    draw_values(rig, values, COUNT_OF(values), magnitude);
     /* The period is an odd number of values, so that rows differ from each other. */
     size_t period_bytes = (COUNT_OF(values) - 3) * dtype_bytes(dtype);
     char *staging = rig->staging;
@@ -142,6 +149,52 @@ const Tensor *kernel_rig_tensor(KernelRig *rig, DType dtype, int32_t rows, int32
         store(rig, tensor->data, NULL, tensor_bytes(tensor));
     }
     return tensor;
+}
+
+/* Returns the bytes of the whole rows that the staging memory then holds. */
+static size_t stage_coded_rows(KernelRig *rig, const Tensor *weight)
+{
+    enum {
+        DISTINCT_ROWS = 7
+    };
+    const int32_t columns = weight->columns;
+    const CodedRow layout = coded_row(weight->format, columns);
+    const size_t row_bytes = (size_t)layout.bytes, rows = STAGING_BYTES / row_bytes;
+    float *values = ARENA_ARRAY(&rig->arena, float, columns);
+    LooseRow loose = {ARENA_ARRAY(&rig->arena, uint8_t, columns), ARENA_ARRAY(&rig->arena, float, layout.groups),
+                      ARENA_ARRAY(&rig->arena, uint8_t, layout.groups)};
+    char *row = rig->staging;
+    for (size_t i = 0; i < rows; i++, row += row_bytes) {
+        if (i >= DISTINCT_ROWS) {
+            memcpy(row, row - DISTINCT_ROWS * row_bytes, row_bytes);
+            continue;
+        }
+        draw_values(rig, values, (size_t)columns, WEIGHT_MAGNITUDE);
+        loose_row_quantize(loose, weight->format, values, columns, 0);
+        loose_row_pack(row, loose, weight->format, columns, columns);
+    }
+    return rows * row_bytes;
+}
+
+const Tensor *kernel_rig_weight(KernelRig *rig, int32_t rows, int32_t columns)
+{
+    const KernelSettings *settings = rig->settings;
+    if (!settings->weight_format.code)
+        return kernel_rig_tensor(rig, settings->backend.dtype, rows, columns, WEIGHT_MAGNITUDE);
+    Tensor *weight = ARENA_NEW(&rig->arena, Tensor);
+    *weight = (Tensor){NULL, settings->backend.dtype, rows, columns, settings->weight_format};
+    const size_t bytes = tensor_bytes(weight);
+    char *data = weight->data = allocate(rig, bytes);
+    const size_t staged = data ? stage_coded_rows(rig, weight) : 0;
+    for (size_t offset = 0; data && offset < bytes; offset += staged)
+        store(rig, data + offset, NULL, MIN(staged, bytes - offset));
+    return weight;
+}
+
+double kernel_rig_weight_bytes(const KernelRig *rig)
+{
+    const WeightCode code = rig->settings->weight_format.code;
+    return code ? code_bits(code) / 8.0 : (double)dtype_bytes(rig->settings->backend.dtype);
 }
 
 void kernel_rig_prepare(KernelRig *rig, OpList ops, const BatchLimits *limits)

@@ -10,6 +10,7 @@
 typedef struct {
     const char *device;
     BackendConfig backend;
+    WeightFormat weight_format;
     const char *only;             /* run the cases whose names contain this; NULL for all */
     double peak_bytes_per_second; /* 0 takes the card's data sheet, where it is known */
     double peak_flops;
@@ -38,6 +39,10 @@ int32_t kernel_rig_repeats(double bytes);
 
 /* Values are uniform between -magnitude and magnitude. */
 const Tensor *kernel_rig_tensor(KernelRig *rig, DType dtype, int32_t rows, int32_t columns, float magnitude);
+/* A product's weight, in the settings' format and dtype. */
+const Tensor *kernel_rig_weight(KernelRig *rig, int32_t rows, int32_t columns);
+/* What one of those takes for each value, without its scales. */
+double kernel_rig_weight_bytes(const KernelRig *rig);
 /* Device memory that holds a copy of `content`, or zeros if that is NULL. */
 void *kernel_rig_memory(KernelRig *rig, const void *content, size_t bytes);
 

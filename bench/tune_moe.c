@@ -86,7 +86,8 @@ static bool tune(const KernelSettings *settings, const ExpertLayerShape *shape, 
     return ok;
 }
 
-static bool read_shape(ExpertLayerShape *shape, DType *dtype, const char *model, const Options *options, Error *error)
+static bool read_shape(ExpertLayerShape *shape, KernelSettings *settings, const char *model, const Options *options,
+                       Error *error)
 {
     ModelConfig config;
     if (!model)
@@ -98,7 +99,11 @@ static bool read_shape(ExpertLayerShape *shape, DType *dtype, const char *model,
         return error_set(error, ERROR_BAD_REQUEST, "%s has no experts to tune.", config.architecture);
     if (!expert_config_check_parts(experts, options->ep_size, options->tp_size, error))
         return false;
-    *dtype = config.dtype == DTYPE_F32 ? DTYPE_BF16 : config.dtype;
+    settings->weight_format = config.quantization.format;
+    if (!has_tiles(settings->weight_format))
+        return error_set(error, ERROR_BAD_REQUEST,
+                         "The kernel for MXFP4, and for groups of fewer than 128 inputs, has nothing to tune.");
+    settings->backend.dtype = config.dtype == DTYPE_F32 ? DTYPE_BF16 : config.dtype;
     *shape =
         (ExpertLayerShape){.hidden_width = config.hidden_width,
                            .width = ROUND_UP(DIVIDE_UP(experts->width, options->tp_size / options->ep_size), 8),
@@ -120,6 +125,10 @@ int bench_tune_moe_main(int count, char **arguments)
         {"tp|tp-size", "As the model will be served.", .integer = &options.tp_size, .lowest = 1, .highest = RANKS_MAX},
         {"ep|ep-size", "As the model will be served.", .integer = &options.ep_size, .lowest = 1, .highest = RANKS_MAX},
         {"dtype", "Of the weights.", .string = &options.dtype, .choices = "auto|bfloat16|float16"},
+        {"quantization", "As the model will be served.", .string = &options.quantization,
+         .choices = "fp8|w8a8_fp8|w8a8_int8"},
+        {"torchao-config", "As the model will be served.", .string = &options.torchao_config,
+         .choices = "int8wo|fp8wo|int4wo-128|int4wo-256"},
         {"base-gpu-id", "Which GPU.", .integer = &settings.backend.device_index},
         {"output-dir", "Where the file goes.", .string = &folder},
     };
@@ -131,7 +140,7 @@ int bench_tune_moe_main(int count, char **arguments)
 
     Error error;
     ExpertLayerShape shape = {0};
-    if (read_shape(&shape, &settings.backend.dtype, model, &options, &error) &&
+    if (read_shape(&shape, &settings, model, &options, &error) &&
         (access(folder, W_OK) == 0 ||
          error_set(&error, ERROR_BAD_REQUEST, "--output-dir %s is not a folder that can be written.", folder)) &&
         tune(&settings, &shape, folder, &error))

@@ -5,6 +5,7 @@
 #include "common/file.h"
 #include "common/json.h"
 #include "common/memory.h"
+#include "common/weight_codes.h"
 
 static const struct {
     const char *name;
@@ -14,10 +15,15 @@ static const struct {
     {NULL, NULL},
 };
 
+const char *expert_shape_precision(const ExpertShape *shape)
+{
+    return shape->code ? code_name(shape->code) : dtype_name(shape->dtype);
+}
+
 static char *file_name(const ExpertShape *shape)
 {
     char *name = string_format("experts-%d_width-%d_%s_%s.json", shape->experts, shape->width, shape->device,
-                               dtype_name(shape->dtype));
+                               expert_shape_precision(shape));
     for (char *letter = name; *letter; letter++)
         if (!isalnum((unsigned char)*letter) && !strchr("_.", *letter))
             *letter = '-';

@@ -6,13 +6,18 @@
 #include "common/dtype.h"
 #include "common/error.h"
 #include "common/expert_tiles.h"
+#include "common/weight_format.h"
 
 typedef struct {
     int32_t experts; /* the routed ones that a rank holds */
     int32_t width;   /* of a rank's share of one */
     const char *device;
     DType dtype;
+    WeightCode code;
 } ExpertShape;
+
+/* The dtype's name, or a quantized weight's code's. */
+const char *expert_shape_precision(const ExpertShape *shape);
 
 /* With no file for the shape, the tuning is empty. A file that is wrong is an error. */
 bool expert_tuning_load(ExpertTuning *tuning, const ExpertShape *shape, Error *error);

@@ -15,18 +15,19 @@ typedef struct {
     const char *name;
     WeightFormat format;
     bool scales_by_tensor;
+    bool quantizes_activations;
     QuantMethod method;
 } Mode;
 
 static const Mode MODES[] = {
-    {"fp8", .format.code = CODE_E4M3},
-    {"w8a8_fp8", .format.code = CODE_E4M3},
+    {"fp8", .format.code = CODE_E4M3, .quantizes_activations = true},
+    {"w8a8_fp8", .format.code = CODE_E4M3, .quantizes_activations = true},
     {"w8a8_int8", .format.code = CODE_INT8},
     {"int8wo", .format.code = CODE_INT8},
     {"int8dq", .format.code = CODE_INT8},
     {"fp8wo", .format.code = CODE_E4M3},
-    {"fp8dq-per_row", .format.code = CODE_E4M3},
-    {"fp8dq-per_tensor", .format.code = CODE_E4M3, .scales_by_tensor = true},
+    {"fp8dq-per_row", .format.code = CODE_E4M3, .quantizes_activations = true},
+    {"fp8dq-per_tensor", .format.code = CODE_E4M3, .scales_by_tensor = true, .quantizes_activations = true},
     {"int4wo-32", .format = {CODE_INT4, .group_columns = 32}},
     {"int4wo-64", .format = {CODE_INT4, .group_columns = 64}},
     {"int4wo-128", .format = {CODE_INT4, .group_columns = 128}},
@@ -96,6 +97,7 @@ static bool read_bits(QuantizationConfig *config, const Json *object, const char
 static bool read_fp8(QuantizationConfig *config, const Json *object, Error *error)
 {
     config->format.code = CODE_E4M3;
+    config->quantizes_activations = true;
     return expect_choice(object, "fmt", "e4m3 ", error) && read_block(config, object, "weight_block_size", error);
 }
 
@@ -153,6 +155,7 @@ static bool read_compressed_tensors(QuantizationConfig *config, const Json *obje
         return false;
     for (JsonMember group = {0}; json_next_member(json_get(object, "config_groups"), &group);) {
         const Json *weights = json_get(group.value, "weights");
+        config->quantizes_activations |= field_is(json_get(group.value, "input_activations"), "type", "float");
         if (!expect_compressed_format(group.value, error) ||
             (weights && !read_compressed_weights(config, weights, error)))
             return error_prefix(error, "%s", group.key);
@@ -200,6 +203,9 @@ static bool apply_mode(QuantizationConfig *config, const char *flag, const char 
                          "%s %s needs a checkpoint in that format, and this one has no quantization_config. "
                          "--quantization fp8 and --torchao-config quantize at load.",
                          flag, name);
+    /* So fp8wo serves any FP8 checkpoint with its activations as they are. */
+    if (mode->format.code)
+        config->quantizes_activations = mode->quantizes_activations;
     if (!config->method) {
         config->format = mode->format;
         config->scales_by_tensor = mode->scales_by_tensor;

@@ -22,9 +22,10 @@ typedef struct {
     /* What layers are quantized to at load, or else what the checkpoint's are expected to be. Its tensors have the last
      * word on each layer, which also settles the ones that it leaves unquantized. */
     WeightFormat format;
-    int32_t block_rows;    /* that share a stored scale, or 0 where the tensors' shapes tell */
-    bool is_asymmetric;    /* compressed-tensors stores zero points */
-    bool scales_by_tensor; /* at load: one scale for each stored tensor */
+    int32_t block_rows;         /* that share a stored scale, or 0 where the tensors' shapes tell */
+    bool is_asymmetric;         /* compressed-tensors stores zero points */
+    bool scales_by_tensor;      /* at load: one scale for each stored tensor */
+    bool quantizes_activations; /* the checkpoint or the mode allows it */
     bool quantizes_head;
     DType kv_dtype; /* an 8-bit one, or else the KV has the model's dtype */
 } QuantizationConfig;

@@ -23,6 +23,11 @@ enum {
     /* Rows are padded to whole blocks. In a block of 4-bit codes, byte i holds column i, and above it column i + 16. */
     CODE_BLOCK_COLUMNS = 32,
     CODED_ROW_ALIGNMENT = 16,
+    /* A long row begins at a GPU's cache line, so that a tile's row is one line. That pads it by a sixteenth at most.
+     */
+    LONG_ROW_ALIGNMENT = 128,
+    LONG_ROW_BYTES = 2048,
+    TILED_GROUP_COLUMNS = 128,
 };
 
 typedef struct {
@@ -46,6 +51,14 @@ static inline int32_t code_bits(WeightCode code)
     return code == CODE_INT4 || code == CODE_E2M1 ? 4 : 8;
 }
 
+/* Whether Hopper's tuned kernels read it. */
+static inline bool has_tiles(WeightFormat format)
+{
+    int32_t group = format.group_columns;
+    return format.code != CODE_E2M1 && !format.ordered_rows &&
+           (group == 0 || (group >= TILED_GROUP_COLUMNS && __builtin_popcount(group) == 1));
+}
+
 static inline CodedRow coded_row(WeightFormat format, int32_t columns)
 {
     int32_t padded_columns = ROUND_UP(columns, CODE_BLOCK_COLUMNS);
@@ -54,6 +67,7 @@ static inline CodedRow coded_row(WeightFormat format, int32_t columns)
     row.groups = DIVIDE_UP(columns, row.group_columns);
     row.scales_offset = padded_columns / 8 * code_bits(format.code);
     row.zeros_offset = row.scales_offset + row.groups * (format.code == CODE_E2M1 ? 1 : 4);
-    row.bytes = ROUND_UP(row.zeros_offset + (format.code == CODE_INT4 ? row.groups : 0), CODED_ROW_ALIGNMENT);
+    int32_t alignment = row.scales_offset >= LONG_ROW_BYTES ? LONG_ROW_ALIGNMENT : CODED_ROW_ALIGNMENT;
+    row.bytes = ROUND_UP(row.zeros_offset + (format.code == CODE_INT4 ? row.groups : 0), alignment);
     return row;
 }

@@ -18,9 +18,10 @@ typedef struct {
     const char *prefill_attention_backend; /* for sequences of several rows; NULL takes attention_backend */
     const char *decode_attention_backend;  /* for those of one */
     bool deterministic;                    /* a row's bits must not depend on the rest of the batch */
-    Peers *peers;                          /* borrowed; NULL for a lone rank */
-    int32_t shard_count;                   /* consecutive ranks form a shard; 0 or 1 without DP attention */
-    bool splits_steps;                     /* launches may have a second half */
+    bool quantizes_activations; /* the input of an E4M3 weight may be rounded to E4M3, where that is faster */
+    Peers *peers;               /* borrowed; NULL for a lone rank */
+    int32_t shard_count;        /* consecutive ranks form a shard; 0 or 1 without DP attention */
+    bool splits_steps;          /* launches may have a second half */
     double join_timeout_seconds;
 } BackendConfig;
 

@@ -51,6 +51,7 @@ Backend *rank_open_backend(ModelConfig *config, const Options *options, const To
                             .prefill_attention_backend = options->prefill_attention_backend,
                             .decode_attention_backend = options->decode_attention_backend,
                             .deterministic = options->enable_deterministic_inference,
+                            .quantizes_activations = config->quantization.quantizes_activations,
                             .peers = peers,
                             .shard_count = options_shard_count(options),
                             .splits_steps = options->enable_two_batch_overlap,

@@ -261,6 +261,7 @@ static bool open_device(CudaBackend &cuda, Error *error)
     context.sm_count = device.multiProcessorCount;
     context.shared_bytes_max = device.sharedMemPerBlockOptin;
     context.deterministic = cuda.config.deterministic;
+    context.quantizes_activations = cuda.config.quantizes_activations;
     cuda.info.kind = "cuda";
     snprintf(cuda.info.name, sizeof cuda.info.name, "%.*s", int(sizeof cuda.info.name - 1), device.name);
     cuda.info.activation_dtype = cuda.config.dtype;

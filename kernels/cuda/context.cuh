@@ -18,6 +18,7 @@ struct Context {
     size_t shared_bytes_max; /* for one block */
     bool starts_early;       /* see launch() */
     bool deterministic;
+    bool quantizes_activations;
     BatchLimits limits;
 };
 

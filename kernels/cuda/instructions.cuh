@@ -111,6 +111,13 @@ __device__ inline void sync_named(int number)
     asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
 }
 
+/* The same, for warps that reach it from different places in the code. */
+template <int THREADS>
+__device__ inline void meet_named(int number)
+{
+    asm volatile("barrier.sync %0, %1;" ::"r"(number), "n"(THREADS) : "memory");
+}
+
 /* Hopper */
 
 #if !defined(__CUDA_ARCH__) || defined(__CUDA_ARCH_FEAT_SM90_ALL)
@@ -230,6 +237,10 @@ constexpr int TILE_ROW_BYTES = 128;
 /* Describes a matrix of 16-bit values to the copy engine. Pass it to the kernel as a __grid_constant__. */
 bool describe_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t columns, uint32_t tile_rows,
                     Error *error);
+
+/* The same, for bytes whose rows begin `stride` apart. A tile's `column` still counts 16 bits. */
+bool describe_byte_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint64_t stride,
+                         uint32_t tile_rows, Error *error);
 
 /* The same, for tiles that land as they lie and are up to 1024 bytes wide. Their `column` counts 32-bit words. */
 bool describe_plain_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint32_t tile_rows,

@@ -43,6 +43,12 @@ __device__ inline void wgmma_pin(float (&sum)[COUNT])
         asm volatile("" : "+f"(sum[i])::"memory");
 }
 
+/* The same for an operand, which must be complete before wgmma_begin(). */
+__device__ inline void wgmma_pin(uint32_t (&operand)[4])
+{
+    asm volatile("" : "+r"(operand[0]), "+r"(operand[1]), "+r"(operand[2]), "+r"(operand[3])::"memory");
+}
+
 /* An accumulator that is kept in fragments of 8 columns. */
 template <int COUNT>
 __device__ inline float (&flat(float (&fragments)[COUNT][4]))[COUNT * 4]
@@ -72,26 +78,31 @@ __device__ inline float (&flat(float (&fragments)[COUNT][4]))[COUNT * 4]
 #define WGMMA_SUMS_64(i) WGMMA_SUMS_32(i), WGMMA_SUMS_32((i) + 32)
 #define WGMMA_SUMS_128(i) WGMMA_SUMS_64(i), WGMMA_SUMS_64((i) + 64)
 
-#define WGMMA_ISSUE(n, count, type, add_operand, operands, ...)                                                  \
+#define WGMMA_ISSUE(n, count, k, type, add_operand, operands, ...)                                               \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_operand ", 0;"                                      \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" WGMMA_NAMES_##count "}, "  \
+                 "wgmma.mma_async.sync.aligned.m64n" #n #k ".f32." type "." type " {" WGMMA_NAMES_##count "}, "  \
                  operands "; }"                                                                                  \
                  : WGMMA_SUMS_##count(0) : "r"(int(add)), "n"(int(TRANSPOSE_B)), "l"(b), __VA_ARGS__)
 
-#define WGMMA_TYPED(n, count, ...)                    \
-    if constexpr (IS_HALF<T>)                         \
-        WGMMA_ISSUE(n, count, "f16", __VA_ARGS__);    \
-    else                                              \
-        WGMMA_ISSUE(n, count, "bf16", __VA_ARGS__)
+#define WGMMA_TYPED(n, count, ...)                         \
+    if constexpr (IS_HALF<T>)                              \
+        WGMMA_ISSUE(n, count, k16, "f16", __VA_ARGS__);    \
+    else                                                   \
+        WGMMA_ISSUE(n, count, k16, "bf16", __VA_ARGS__)
 
 /* wgmma<T>(sum, a, b, add): N is twice the length of `sum`. `a` is an operand in shared memory, or registers laid out
  * as for mma_16x8x16. Without `add` the sum starts from zero. With TRANSPOSE_B, b's tile holds [16 x N].
+ * A T of one byte is E4M3: a step then takes 32 columns, from shared memory, and its sums keep only about 14 bits.
  * The numbers after `count` are those of the asm operands that follow the accumulators. */
 #define WGMMA_DEFINE(n, count, transpose, b_operand, a0, a1, a2, a3)                                             \
     template <typename T, bool TRANSPOSE_B = false>                                                              \
     __device__ inline void wgmma(float (&sum)[count], uint64_t a, uint64_t b, bool add = true)                   \
     {                                                                                                            \
-        WGMMA_TYPED(n, count, count, "%" #a0 ", %" #b_operand ", add, 1, 1, 0, %" #transpose, "l"(a));           \
+        if constexpr (sizeof(T) == 1) {                                                                          \
+            WGMMA_ISSUE(n, count, k32, "e4m3", count, "%" #a0 ", %" #b_operand ", add, 1, 1", "l"(a));           \
+        } else {                                                                                                 \
+            WGMMA_TYPED(n, count, count, "%" #a0 ", %" #b_operand ", add, 1, 1, 0, %" #transpose, "l"(a));       \
+        }                                                                                                        \
     }                                                                                                            \
     template <typename T, bool TRANSPOSE_B = false>                                                              \
     __device__ inline void wgmma(float (&sum)[count], const uint32_t (&a)[4], uint64_t b, bool add = true)       \
@@ -109,15 +120,15 @@ WGMMA_DEFINE(128, 64, 65, 66, 67, 68, 69, 70)
 WGMMA_DEFINE(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
-/* Starts sum[64 x N] += a[64 x TILE_COLUMNS] * b[N x TILE_COLUMNS]^T over two tiles, as one committed group. */
+/* Starts sum[64 x N] += a * b^T over two whole tiles, of 64 and N rows, as one committed group. */
 template <typename T, int COUNT>
 __device__ inline void multiply_tiles(float (&sum)[COUNT], const void *a, const void *b, bool add = true)
 {
-    constexpr int STEP_COLUMNS = 16, STEP_PIECES = STEP_COLUMNS * sizeof(T) / 16;
+    constexpr int STEP_BYTES = 32, STEP_PIECES = STEP_BYTES / 16;
     const uint64_t a_operand = wgmma_operand(a), b_operand = wgmma_operand(b);
     wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < TILE_COLUMNS / STEP_COLUMNS; step++)
+    for (int step = 0; step < TILE_ROW_BYTES / STEP_BYTES; step++)
         wgmma<T>(sum, a_operand + step * STEP_PIECES, b_operand + step * STEP_PIECES, add || step > 0);
     wgmma_commit();
 }

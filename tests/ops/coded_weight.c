@@ -8,6 +8,10 @@ Array *rig_weight(Rig *rig, unsigned features, int32_t matrices, int32_t matrix_
     WeightFormat *format = &weight->tensor.format;
     if (features & INT8_BY_ROW)
         format->code = CODE_INT8;
+    if (features & FP8_BY_ROW)
+        format->code = CODE_E4M3;
+    if (features & (INT4_BY_128 | INT4_BY_256))
+        *format = (WeightFormat){CODE_INT4, .group_columns = features & INT4_BY_128 ? 128 : 256};
     if (features & FP8_BY_128)
         *format = (WeightFormat){CODE_E4M3, .group_columns = 128};
     if (features & INT4_BY_96)

@@ -10,6 +10,9 @@ typedef enum {
     INT4_BY_96 = 1 << 18, /* no power of two, so that groups straddle every kernel's steps */
     MXFP4 = 1 << 19,
     REORDERED = 1 << 20,
+    FP8_BY_ROW = 1 << 21,
+    INT4_BY_128 = 1 << 22,
+    INT4_BY_256 = 1 << 23,
 } CodedFeature;
 
 /* A stack of `matrices`, which is plain unless `features` name a format. */

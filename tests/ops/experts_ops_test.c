@@ -52,6 +52,7 @@ static const Case cases[] = {
     {"FP8", DTYPE_BF16, SOFTMAX(4, 2, true), 136, 40, 0, 4, 1, FP8_BY_128 | NORMED_OUT | TIED, 129},
     {"int8, a part", DTYPE_F16, SOFTMAX(8, 2, true), 64, 32, 4, 4, 0, INT8_BY_ROW | PARTIAL, 33},
     {"int4", DTYPE_BF16, SOFTMAX(4, 2, true), 192, 104, 0, 4, 0, INT4_BY_96 | REORDERED | QUICK, 33},
+    {"int4 in tiles", DTYPE_BF16, SOFTMAX(4, 2, true), 328, 136, 0, 4, 1, INT4_BY_128 | NORMED_OUT, 129},
     {"MXFP4", DTYPE_BF16, SOFTMAX(4, 2, true), 96, 64, 0, 4, 0, MXFP4 | NORMED_OUT, 33},
     {"wide", DTYPE_BF16, SOFTMAX(16, 2, true), 2048, 256, 0, 16, 1, NORMED_OUT | GPU_ONLY, 257},
     {"many items", DTYPE_BF16, SOFTMAX(128, 4, true), 520, 136, 0, 128, 0, PARTIAL | GPU_ONLY, 600},

@@ -14,6 +14,7 @@ typedef enum {
     NORMED_OUT = 1 << 4, /* a second LINEAR reads the norm of the residual */
     QUICK = 1 << 5,
     GPU_ONLY = 1 << 6,
+    NARROWS = 1 << 7, /* a GPU may round the input to E4M3 */
 } Feature;
 
 typedef struct {
@@ -51,6 +52,13 @@ static const Case cases[] = {
     {DTYPE_F16, 200, 72, LINEAR_SWIGLU, INT4_BY_96 | REORDERED | QUICK, 600},
     {DTYPE_BF16, 384, 128, LINEAR_RESIDUAL, INT4_BY_96 | REORDERED | NORMED_OUT, 129},
     {DTYPE_BF16, 288, 56, LINEAR_STORE, MXFP4 | BIAS | QUICK, 129},
+    {DTYPE_BF16, 2200, 72, LINEAR_SWIGLU, INT4_BY_128 | NORMED_IN | QUICK, 129},
+    {DTYPE_F16, 1152, 136, LINEAR_RESIDUAL, INT4_BY_256 | NORMED_OUT | BIAS, 200},
+    {DTYPE_BF16, 592, 520, LINEAR_STORE, FP8_BY_ROW | NARROWS | NORMED_IN | BIAS | QUICK, 257},
+    {DTYPE_F16, 512, 264, LINEAR_SWIGLU, FP8_BY_ROW | NARROWS | BIAS | GPU_ONLY, 600},
+    {DTYPE_BF16, 4096, 14336, LINEAR_SWIGLU, FP8_BY_ROW | NARROWS | NORMED_IN | GPU_ONLY, 600},
+    {DTYPE_BF16, 14336, 4096, LINEAR_RESIDUAL, FP8_BY_ROW | NARROWS | NORMED_OUT | GPU_ONLY, 257},
+    {DTYPE_BF16, 14336, 4096, LINEAR_RESIDUAL, INT4_BY_128 | NORMED_OUT | GPU_ONLY, 65},
     {DTYPE_BF16, 4096, 4096, LINEAR_RESIDUAL, FP8_BY_128 | NORMED_OUT | GPU_ONLY, 257},
     {DTYPE_BF16, 4096, 14336, LINEAR_SWIGLU, INT4_BY_96 | NORMED_IN | GPU_ONLY, 257},
     {DTYPE_BF16, 1024, 3072, LINEAR_SWIGLU, NORMED_IN | GPU_ONLY, 600},
@@ -72,6 +80,7 @@ typedef struct {
     Array *weight, *bias;
     Array *out; /* or the residual */
     LinearOp op;
+    bool may_narrow;
 } Linear;
 
 typedef struct {
@@ -135,10 +144,12 @@ static Chain open_chain(const Device *device, const Case *c, BackendConfig confi
 {
     static const char *const epilogues[] = {"store", "SwiGLU", "residual"};
     config.dtype = c->dtype;
+    config.quantizes_activations = c->features & NARROWS;
     Rig *rig = rig_open(device, config, "%d -> %d, %s, features %#x", c->inputs, c->outputs, epilogues[c->epilogue],
                         c->features);
     Chain chain = {.rig = rig};
     declare_chain(&chain, c);
+    chain.subject.may_narrow = config.quantizes_activations && device->is_cuda;
     BatchLimits limits = {.rows = c->most_rows, 1, c->most_rows, rig_page_tokens(rig, 16), 1};
     rig_prepare(rig, (OpList){chain.ops, chain.op_count}, (OpList){0}, limits, 1);
 
@@ -184,6 +195,7 @@ typedef struct {
 
 /* An f32 sum may lose a unit in the last place for each 16 terms, as tensor cores truncate, and a few more to the
  * norm. A Normed rounds each term, by 0.43 of the largest rounding in the root mean square, so 3 is 7 deviations.
+ * So does narrowing to E4M3, whose sums then keep 14 bits after each 32 terms.
  * Except on the way to f32, the product may be stored as an activation before its bias and its epilogue. */
 static Estimate estimate_product(const Rig *rig, const Linear *linear, const double *in, size_t output)
 {
@@ -193,6 +205,8 @@ static Estimate estimate_product(const Rig *rig, const Linear *linear, const dou
     double error = 0x1p-23 * (inputs / 16.0 + 8) * (dot.spread + fabs(dot.sum) + fabs(bias));
     if (linear->op.in.squares)
         error += 3 * rounding_of(rig->activation_dtype) * dot.spread;
+    if (linear->may_narrow)
+        error += 3 * rounding_of(DTYPE_E4M3) * dot.spread + 0x1p-13 * inputs / 32 * (dot.spread + fabs(dot.sum));
     if (linear->op.epilogue != LINEAR_STORE || (linear->bias && linear->out->tensor.dtype != DTYPE_F32))
         error += storing_error(fabs(dot.sum) + fabs(bias), rig->activation_dtype);
     return (Estimate){dot.sum + bias, error};
@@ -317,6 +331,7 @@ static void test_deterministic_rows_keep_their_bits(void **state)
         {DTYPE_BF16, 136, 1000, LINEAR_STORE, BIAS, 600},
         {DTYPE_BF16, 2304, 64, LINEAR_RESIDUAL, INT4_BY_96 | NORMED_OUT, 129},
         {DTYPE_BF16, 2304, 40, LINEAR_STORE, INT8_BY_ROW, 33},
+        {DTYPE_BF16, 2304, 40, LINEAR_STORE, INT4_BY_128, 129},
         {DTYPE_F16, 576, 40, LINEAR_SWIGLU, FP8_BY_128, 33},
         {DTYPE_BF16, 576, 40, LINEAR_STORE, MXFP4, 33},
     };

@@ -71,16 +71,18 @@ void model_release(Model *model)
 
 bool model_tune_experts(Model *model, const DeviceInfo *device, bool is_announced, Error *error)
 {
-    if (!model->expert_tuning || !device->tunes_experts || model->manifest.quantization.format.code)
+    WeightFormat format = model->manifest.quantization.format;
+    if (!model->expert_tuning || !device->tunes_experts || !has_tiles(format))
         return true;
     ExpertShape shape = model->expert_shape;
     shape.device = device->name;
+    shape.code = format.code;
     if (!expert_tuning_load(model->expert_tuning, &shape, error))
         return false;
     if (is_announced && model->expert_tuning->count == 0)
         log_info("No tiles are tuned for %d experts of width %d in %s on %s, so the defaults serve. "
                  "`sluice bench tune-moe` tunes them.",
-                 shape.experts, shape.width, dtype_name(shape.dtype), shape.device);
+                 shape.experts, shape.width, expert_shape_precision(&shape), shape.device);
     return true;
 }
 

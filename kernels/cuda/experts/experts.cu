@@ -31,9 +31,15 @@ bool experts_can_be_tuned(const Context &context, DType dtype)
     return runs_hopper_code(context) && dtype != DTYPE_F32;
 }
 
-static bool needs_coded_kernel(const ExpertsOp &op)
+static bool is_quantized(const ExpertsOp &op)
 {
-    return op.gate_up->format.code || op.down->format.code || op.gate_up_bias;
+    return op.gate_up->format.code || op.down->format.code;
+}
+
+static bool needs_coded_kernel(const Context &context, const ExpertsOp &op)
+{
+    const bool is_tiled = runs_hopper_code(context) && has_tiles(op.gate_up->format) && has_tiles(op.down->format);
+    return op.gate_up_bias || (is_quantized(op) && !is_tiled);
 }
 
 bool experts_supports(const ExpertsOp &op, Error *error)
@@ -44,7 +50,7 @@ bool experts_supports(const ExpertsOp &op, Error *error)
                          "The CUDA backend needs experts whose widths are multiples of 8, with a hidden size up to %d, "
                          "not %d x %d.",
                          COMBINE_WIDTH_MAX, width, op.down->columns);
-    return !needs_coded_kernel(op) || coded_supports(*op.down, error);
+    return (!is_quantized(op) && !op.gate_up_bias) || coded_supports(*op.down, error);
 }
 
 struct ExpertScratch {
@@ -84,13 +90,17 @@ size_t experts_scratch_bytes(const ExpertsOp &op)
 
 static ExpertTiles choose_tiles(const Context &context, const ExpertsOp &op, int rows)
 {
-    if (needs_coded_kernel(op))
+    if (needs_coded_kernel(context, op))
         return {CODED_TILE_TOKENS, 0, 0};
     if (!experts_can_be_tuned(context, op.down->dtype))
         return PLAIN_EXPERT_TILES;
-    return op.tuning && op.tuning->count > 0
-               ? expert_tuning_nearest(op.tuning, rows)
-               : expert_tiles_default(double(rows) * op.routing.chosen / op.routing.experts);
+    ExpertTiles tiles = op.tuning && op.tuning->count > 0
+                            ? expert_tuning_nearest(op.tuning, rows)
+                            : expert_tiles_default(double(rows) * op.routing.chosen / op.routing.experts);
+    if (is_quantized(op))
+        tiles = {MIN(MAX(tiles.tokens, TILED_CODES_TOKENS_MIN), TILED_CODES_TOKENS_MAX),
+                 MAX(tiles.gate_up_stages, int(EXPERT_STAGES_MIN)), MAX(tiles.down_stages, int(EXPERT_STAGES_MIN))};
+    return tiles;
 }
 
 bool run_experts(const Experts *experts, Linear *linear, const Context &context, const ExpertsOp &op, int rows,
@@ -102,13 +112,15 @@ bool run_experts(const Experts *experts, Linear *linear, const Context &context,
     const ExpertScratch scratch = lay_out(op, rows, tiles.tokens, experts->counters, memory);
     const int hidden = op.gate_up->columns, inner = op.down->columns;
     auto multiply = [&](const Grouped &product) {
-        if (needs_coded_kernel(op))
+        if (needs_coded_kernel(context, op))
             return run_coded_grouped(context, op, product, error);
         return tiles.gate_up_stages > 0 ? run_grouped_hopper(context, op.down->dtype, product, tiles, error)
                                         : run_grouped_ampere(context, op.down->dtype, product, error);
     };
     return run_route(context, op, scratch.plan, in_parts, error) &&
-           multiply({scratch.plan, true, op.in.values->data, op.gate_up->data, scratch.inner, hidden, inner}) &&
-           multiply({scratch.plan, false, scratch.inner, op.down->data, scratch.products, inner, hidden}) &&
+           multiply({scratch.plan, true, op.in.values->data, op.gate_up->data, scratch.inner, hidden, inner,
+                     op.gate_up->format}) &&
+           multiply(
+               {scratch.plan, false, scratch.inner, op.down->data, scratch.products, inner, hidden, op.down->format}) &&
            run_combine(context, op, scratch.plan, scratch.products, error);
 }

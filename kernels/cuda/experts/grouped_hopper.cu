@@ -3,10 +3,12 @@
  *
  * Blocks stay, and take turns at the items: a tile of slots times a pair of weight halves for each warpgroup. One
  * thread copies weights into a ring, and two warps gather tokens into it. The second product's weights are on their
- * way while the first still runs. Nothing is summed between blocks, so a row's bits do not depend on the batch. */
+ * way while the first still runs. Nothing is summed between blocks, so a row's bits do not depend on the batch.
+ *
+ * A quantized weight differs only in how a stage is multiplied (code_reader.cuh). */
 #include "kernels/cuda/experts/plan.cuh"
 #include "kernels/cuda/linear/product.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/quantized/code_reader.cuh"
 
 namespace
 {
@@ -16,15 +18,16 @@ constexpr int ROW_PIECES = TILE_ROW_BYTES / sizeof(uint4);
 constexpr int PIECE = TILE_COLUMNS / ROW_PIECES;
 constexpr size_t RESERVED_SHARED_BYTES = 1024; /* by the system, for each block */
 
-template <int TOKENS, int GROUPS>
+template <WeightCode CODE, int TOKENS, int GROUPS>
 struct Tiling {
     static constexpr int THREADS = GROUPS * WARPGROUP + GATHER_THREADS + WARP;
-    static constexpr int SM_BLOCKS_MAX = GROUPS > 1 ? 1 : TOKENS > 32 ? 2 : 3; /* by their registers */
+    /* By their registers, of which widening codes takes more. */
+    static constexpr int SM_BLOCKS_MAX = (GROUPS > 1 ? 1 : TOKENS > 32 ? 2 : 3) - (CODE != CODE_NONE);
     static constexpr int CHUNK_TOKENS = MIN(TOKENS, 32);
 
     struct alignas(1024) Stage {
         char weights[GROUPS][2][HALF_ROWS][TILE_ROW_BYTES];
-        uint4 in[TOKENS][ROW_PIECES];
+        uint4 in[INPUT_TILES<CODE>][TOKENS][ROW_PIECES];
     };
 
     /* The ring follows this in shared memory. */
@@ -38,12 +41,13 @@ struct Tiling {
 
 #if COMPILING_FOR_HOPPER
 
-template <typename T, int TOKENS, int GROUPS>
+template <typename T, WeightCode CODE, int TOKENS, int GROUPS>
 struct Block {
-    using Layout = Tiling<TOKENS, GROUPS>;
+    using Layout = Tiling<CODE, TOKENS, GROUPS>;
     using Stage = typename Layout::Stage;
 
     const Grouped &g;
+    const WeightTiles &weights;
     typename Layout::Shared &shared;
     Ring<Stage> ring;
     int tile_items;
@@ -67,19 +71,25 @@ struct Block {
         return ring.stage();
     }
 
-    __device__ void fetch_weights(const CUtensorMap &weights, uint64_t policy)
+    __device__ void fetch_weights(uint64_t policy)
     {
         for_items([&](SlotTile tile, int first_pair) {
-            for (int input = 0; input < g.inputs; input += TILE_COLUMNS, ring.advance()) {
+            for (int input = 0; input < g.inputs; input += TILE_INPUTS<CODE>, ring.advance()) {
                 Stage &stage = free_stage();
                 shared.filled[ring.index].arrive_expecting(sizeof(stage.weights));
 #pragma unroll
                 for (int i = 0; i < 2 * GROUPS; i++)
-                    copy_tile(stage.weights[i / 2][i % 2], weights,
-                              half_first_row(g, tile.place, first_pair + i / 2, i % 2), input,
+                    copy_tile(stage.weights[i / 2][i % 2], weights.map,
+                              half_first_row(g, tile.place, first_pair + i / 2, i % 2), input / INPUT_TILES<CODE>,
                               shared.filled[ring.index], policy);
             }
         });
+    }
+
+    static __device__ void copy_piece(uint32_t to, const uint4 *from, bool is_inside)
+    {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_inside ? 16 : 0)
+                     : "memory");
     }
 
     /* Rows past the tile's end keep whatever they held, which reaches only outputs that are never stored. */
@@ -95,16 +105,17 @@ struct Block {
                 starts[i] = uint32_t(g.is_gated ? g.plan.slots[slot].row : slot) * row_pieces;
             }
             wait_for_previous();
-            for (int at = piece; at - piece < row_pieces; at += ROW_PIECES, ring.advance()) {
-                const uint32_t to = shared_address(&free_stage().in[token][piece ^ token]);
-                const uint4 *from = static_cast<const uint4 *>(g.in) + min(at, row_pieces - 1);
+            for (int at = piece; at - piece < row_pieces; ring.advance()) {
+                Stage &stage = free_stage();
 #pragma unroll
-                for (int i = 0; i < PASSES; i++)
-                    if (token + i * PASS_TOKENS < tile.slots)
-                        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + i * PASS_TOKENS *
-                                                                                                    TILE_ROW_BYTES),
-                                     "l"(from + starts[i]), "r"(at < row_pieces ? 16 : 0)
-                                     : "memory");
+                for (int part = 0; part < INPUT_TILES<CODE>; part++, at += ROW_PIECES) {
+                    const uint32_t to = shared_address(&stage.in[part][token][piece ^ token]);
+                    const uint4 *from = static_cast<const uint4 *>(g.in) + min(at, row_pieces - 1);
+#pragma unroll
+                    for (int i = 0; i < PASSES; i++)
+                        if (token + i * PASS_TOKENS < tile.slots)
+                            copy_piece(to + i * PASS_TOKENS * TILE_ROW_BYTES, from + starts[i], at < row_pieces);
+                }
                 asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
                                  shared_address(&shared.filled[ring.index]))
                              : "memory");
@@ -139,6 +150,22 @@ struct Block {
         wgmma_pin(sums[1]);
         if (releases)
             shared.drained[previous].arrive();
+    }
+
+    __device__ void multiply_codes(float (&sums)[2][TOKENS / 2], int place, int pair)
+    {
+        static_assert(GROUPS == 1);
+        const int warp_row = threadIdx.x / WARP * 16;
+        CodeReader<T, CODE> low(weights.scales, half_first_row(g, place, pair, 0) + warp_row, 0);
+        CodeReader<T, CODE> high(weights.scales, half_first_row(g, place, pair, 1) + warp_row, 0);
+        for (int input = 0; input < g.inputs; input += TILE_INPUTS<CODE>, ring.advance()) {
+            shared.filled[ring.index].wait(ring.lap);
+            fence_async_proxy();
+            low.multiply(sums[0], ring.stage().weights[0][0], ring.stage().in);
+            high.multiply(sums[1], ring.stage().weights[0][1], ring.stage().in);
+            if (threadIdx.x % WARP == 0)
+                shared.drained[ring.index].arrive();
+        }
     }
 
     /* Four sums are a warp's 16 weight rows times 8 tokens. They land with each token's outputs side by side. */
@@ -189,7 +216,10 @@ struct Block {
         const int thread = threadIdx.x % WARPGROUP;
         const float scale = g.is_gated && thread < tile.slots ? g.plan.slots[tile.first_slot + thread].scale : 0;
         float sums[2][TILE_TOKENS / 2] = {};
-        multiply(sums, group);
+        if constexpr (CODE == CODE_NONE)
+            multiply(sums, group);
+        else
+            multiply_codes(sums, tile.place, pair);
         if (thread < TILE_TOKENS)
             shared.scales[group][thread] = scale;
 #pragma unroll
@@ -217,13 +247,13 @@ struct Block {
 
 #endif
 
-template <typename T, int TOKENS, int GROUPS>
-__global__ void __launch_bounds__(Tiling<TOKENS, GROUPS>::THREADS, Tiling<TOKENS, GROUPS>::SM_BLOCKS_MAX)
-    grouped_kernel(const __grid_constant__ Grouped g, const __grid_constant__ CUtensorMap weights, int ring_size,
+template <typename T, WeightCode CODE, int TOKENS, int GROUPS>
+__global__ void __launch_bounds__(Tiling<CODE, TOKENS, GROUPS>::THREADS, Tiling<CODE, TOKENS, GROUPS>::SM_BLOCKS_MAX)
+    grouped_kernel(const __grid_constant__ Grouped g, const __grid_constant__ WeightTiles weights, int ring_size,
                    int tile_items, uint64_t policy)
 {
 #if COMPILING_FOR_HOPPER
-    using Layout = Tiling<TOKENS, GROUPS>;
+    using Layout = Tiling<CODE, TOKENS, GROUPS>;
     extern __shared__ __align__(1024) char memory[];
     auto &shared = *reinterpret_cast<typename Layout::Shared *>(memory);
     if (threadIdx.x < ring_size) {
@@ -232,28 +262,28 @@ __global__ void __launch_bounds__(Tiling<TOKENS, GROUPS>::THREADS, Tiling<TOKENS
         fence_async_proxy();
     }
     if (threadIdx.x == 0)
-        prefetch_tile_map(weights);
+        prefetch_tile_map(weights.map);
     __syncthreads();
     if (g.is_gated)
         wait_for_previous();
     let_next_start();
 
-    Block<T, TOKENS, GROUPS> block = {
-        g, shared, {reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size}, tile_items};
+    Block<T, CODE, TOKENS, GROUPS> block = {
+        g, weights, shared, {reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size}, tile_items};
     const int group = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0), helper = threadIdx.x - GROUPS * WARPGROUP;
     if (group < GROUPS)
         block.compute(group);
     else if (helper < GATHER_THREADS)
         block.gather_tokens(helper);
     else if (helper == GATHER_THREADS)
-        block.fetch_weights(weights, policy);
+        block.fetch_weights(policy);
 #endif
 }
 
-template <typename T, int TOKENS, int GROUPS>
+template <typename T, WeightCode CODE, int TOKENS, int GROUPS = 1>
 bool launch_grouped(const Context &context, const Grouped &g, int stages, Error *error)
 {
-    using Layout = Tiling<TOKENS, GROUPS>;
+    using Layout = Tiling<CODE, TOKENS, GROUPS>;
     constexpr size_t FIXED_BYTES = sizeof(typename Layout::Shared), STAGE_BYTES = sizeof(typename Layout::Stage);
     const int ring_size = MIN(stages, int((context.shared_bytes_max - FIXED_BYTES) / STAGE_BYTES));
     const size_t shared_bytes = FIXED_BYTES + ring_size * STAGE_BYTES;
@@ -263,11 +293,23 @@ bool launch_grouped(const Context &context, const Grouped &g, int stages, Error 
     /* Only an expert with a second tile reads its weights again. */
     const uint64_t policy = g.plan.rows * g.plan.row_terms <= g.plan.places * TOKENS / 2 ? EVICT_FIRST : EVICT_NORMAL;
 
-    CUtensorMap weights;
-    const uint64_t weight_rows = uint64_t(g.plan.places) * g.outputs * (g.is_gated ? 2 : 1);
-    return describe_tiles(&weights, g.weight, weight_rows, g.inputs, HALF_ROWS, error) &&
-           launch(context, grouped_kernel<T, TOKENS, GROUPS>, {dim3(blocks), Layout::THREADS, shared_bytes}, error, g,
-                  weights, ring_size, tile_items, policy);
+    WeightTiles weights;
+    const int weight_rows = g.plan.places * g.outputs * (g.is_gated ? 2 : 1);
+    return describe_weight(&weights, g.weight, g.format, weight_rows, g.inputs, HALF_ROWS, error) &&
+           launch(context, grouped_kernel<T, CODE, TOKENS, GROUPS>, {dim3(blocks), Layout::THREADS, shared_bytes},
+                  error, g, weights, ring_size, tile_items, policy);
+}
+
+template <typename T, WeightCode CODE>
+auto choose_launch(int tokens)
+{
+    if constexpr (CODE == CODE_NONE)
+        if (tokens == 8 || tokens == 128)
+            return tokens == 8 ? launch_grouped<T, CODE, 8> : launch_grouped<T, CODE, 128, 2>;
+    CHECK(tokens >= TILED_CODES_TOKENS_MIN && tokens <= TILED_CODES_TOKENS_MAX);
+    return tokens == 16   ? launch_grouped<T, CODE, 16>
+           : tokens == 32 ? launch_grouped<T, CODE, 32>
+                          : launch_grouped<T, CODE, 64>;
 }
 
 } // namespace
@@ -275,12 +317,9 @@ bool launch_grouped(const Context &context, const Grouped &g, int stages, Error 
 bool run_grouped_hopper(const Context &context, DType dtype, const Grouped &product, ExpertTiles tiles, Error *error)
 {
     return with_narrow_type(dtype, [&](auto type) {
-        using T = decltype(type);
-        auto launch_chosen = tiles.tokens == 8    ? launch_grouped<T, 8, 1>
-                             : tiles.tokens == 16 ? launch_grouped<T, 16, 1>
-                             : tiles.tokens == 32 ? launch_grouped<T, 32, 1>
-                             : tiles.tokens == 64 ? launch_grouped<T, 64, 1>
-                                                  : launch_grouped<T, 128, 2>;
-        return launch_chosen(context, product, product.is_gated ? tiles.gate_up_stages : tiles.down_stages, error);
+        return with_tile_code(product.format, [&](auto code) {
+            return choose_launch<decltype(type), decltype(code)::value>(tiles.tokens)(
+                context, product, product.is_gated ? tiles.gate_up_stages : tiles.down_stages, error);
+        });
     });
 }

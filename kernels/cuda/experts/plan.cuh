@@ -62,6 +62,7 @@ struct Grouped {
     void *out;
     int inputs;
     int outputs; /* the width of `out` */
+    WeightFormat format;
 };
 
 /* Weight rows are taken in pairs of halves. Gated, the halves are the gate and the up rows of the same outputs. */
@@ -77,6 +78,9 @@ __device__ inline int half_first_row(const Grouped &g, int place, int pair, int 
     return pair * pair_outputs(g) +
            (g.is_gated ? (2 * place + half) * g.outputs : place * g.outputs + half * HALF_ROWS);
 }
+
+/* The tokens in a tile of the Hopper kernel, where a weight is quantized. */
+constexpr int TILED_CODES_TOKENS_MIN = 16, TILED_CODES_TOKENS_MAX = 64;
 
 constexpr int COMBINE_WIDTH_MAX = 8192;
 

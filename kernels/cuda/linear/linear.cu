@@ -8,6 +8,9 @@
 
 constexpr int TILE_OUTPUTS_MIN = 64;
 constexpr int CODED_ROWS_MAX = 128;
+constexpr int TILED_CODES_ROWS_MAX = 192;
+constexpr int NARROWED_ROWS_MIN = 65;
+constexpr int NARROWED_WIDTH_MIN = 512; /* a smaller product takes no longer than narrowing its input */
 
 enum class Kernel {
     STREAM,
@@ -16,6 +19,7 @@ enum class Kernel {
     LIBRARY,
     CODED,
     WIDENED,
+    NARROWED,
 };
 
 struct Linear {
@@ -51,6 +55,14 @@ static size_t library_scratch_bytes(const Context &context, const LinearOp &op)
     return op.epilogue == LINEAR_SWIGLU && !has_fused_kernels(context, op) ? 2 * tensor_bytes(op.out) : 0;
 }
 
+static bool may_narrow(const Context &context, const LinearOp &op)
+{
+    const Tensor &weight = *op.weight;
+    return context.quantizes_activations && !context.deterministic && has_fused_kernels(context, op) &&
+           weight.format.code == CODE_E4M3 && weight.format.group_columns == 0 && has_tiles(weight.format) &&
+           weight.columns % 16 == 0 && MIN(weight.rows, weight.columns) >= NARROWED_WIDTH_MIN;
+}
+
 /* Not the output layer, which is too large to hold twice. */
 static bool may_widen(const Context &context, const LinearOp &op)
 {
@@ -66,6 +78,8 @@ static Tensor widened_weight(const Context &context, const LinearOp &op, void *s
 
 size_t linear_scratch_bytes(const Context &context, const LinearOp &op)
 {
+    if (may_narrow(context, op))
+        return narrowed_bytes(op.in.values->rows, op.weight->columns);
     if (!may_widen(context, op))
         return library_scratch_bytes(context, op);
     const Tensor widened = widened_weight(context, op, nullptr);
@@ -95,10 +109,20 @@ int linear_norm_parts(Linear *linear, const Normed &normed)
     return normed.squares ? linear->norm_parts[normed.squares->data] : 0;
 }
 
+static Kernel choose_quantized_kernel(const Context &context, const LinearOp &op, int rows)
+{
+    if (rows >= NARROWED_ROWS_MIN && may_narrow(context, op))
+        return Kernel::NARROWED;
+    const bool is_tiled = has_fused_kernels(context, op) && has_tiles(op.weight->format);
+    if (rows > (is_tiled ? TILED_CODES_ROWS_MAX : CODED_ROWS_MAX) && may_widen(context, op))
+        return Kernel::WIDENED;
+    return is_tiled ? Kernel::TILE : Kernel::CODED;
+}
+
 static Kernel choose_kernel(const Context &context, const LinearOp &op, int rows)
 {
     if (op.weight->format.code)
-        return rows > CODED_ROWS_MAX && may_widen(context, op) ? Kernel::WIDENED : Kernel::CODED;
+        return choose_quantized_kernel(context, op, rows);
     if (!has_fused_kernels(context, op))
         return Kernel::LIBRARY;
     if (rows <= STREAM_ROWS_MAX && !context.deterministic)
@@ -128,6 +152,7 @@ static Product describe(Linear &linear, const LinearOp &op, int rows)
     product.in_parts = linear_norm_parts(&linear, op.in);
     product.epsilon = op.in.epsilon;
     product.weight = op.weight->data;
+    product.format = op.weight->format;
     product.bias = data_of<void>(op.bias);
     product.rows = rows;
     product.inputs = op.weight->columns;
@@ -175,6 +200,9 @@ bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int 
         return run_with_separate_norm(linear, context, op, rows, error);
 
     Product product = describe(*linear, op, rows);
+    if (kernel == Kernel::NARROWED)
+        return narrow_input(context, op.weight->dtype, &product, linear->scratch, error) &&
+               run_wide_product(context, op.weight->dtype, product, error);
     if (kernel == Kernel::WIDE || kernel == Kernel::LIBRARY) {
         if (product.in_parts > 0 && !finish_input(context, op.weight->dtype, product, error))
             return false;

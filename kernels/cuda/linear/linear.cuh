@@ -7,7 +7,8 @@
  * Ours need Hopper; other cards, and float32, use cuBLASLt throughout. The first two leave an RMS norm's division to
  * the next product. Deterministic mode keeps to tile.cu and wide.cu, which then add in the same order.
  *
- * A quantized weight goes to quantized/product.cu, or for many rows is widened into the scratch and takes the above. */
+ * A quantized weight goes to tile.cu, or to quantized/product.cu where that cannot read it. For many rows, either the
+ * input is narrowed to E4M3 for wide.cu, or the weight is widened into the scratch and takes the above. */
 #pragma once
 
 #include "kernels/cuda/context.cuh"

@@ -5,7 +5,7 @@
  * and the up rows, so that thread holds both factors. */
 #pragma once
 
-#include "kernels/cuda/instructions.cuh"
+#include "kernels/cuda/quantized/code_tiles.cuh"
 
 struct Product {
     const void *in;
@@ -24,6 +24,9 @@ struct Product {
     float *residual;
     const void *norm_weight;
     float *out_squares;
+
+    WeightFormat format;
+    const float *in_scales; /* if set, `in` is E4M3, and each row has one of these */
 };
 
 /* Each returns through `out_parts` how many partial sums it leaves in a row of out_squares. */
@@ -31,18 +34,19 @@ constexpr int STREAM_ROWS_MAX = 8;
 bool run_stream_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 
-/* Takes only a finished input, and LINEAR_RESIDUAL only without a norm. */
+/* Takes only a finished input, and LINEAR_RESIDUAL only without a norm. Both operands are plain, or both are E4M3 with
+ * a scale for each row. */
 bool run_wide_product(const Context &context, DType dtype, const Product &product, Error *error);
 
 struct ProductMaps {
-    CUtensorMap weights; /* in half tiles */
+    WeightTiles weights; /* in half tiles */
     CUtensorMap in;
 };
 
 inline bool describe_product(ProductMaps *maps, const Product &p, int tile_rows, int batch_rows, Error *error)
 {
-    return describe_tiles(&maps->weights, p.weight, p.outputs, p.inputs, tile_rows / 2, error) &&
-           describe_tiles(&maps->in, p.in, p.rows, p.inputs, batch_rows, error);
+    return describe_weight(&maps->weights, p.weight, p.format, p.outputs, p.inputs, tile_rows / 2, error) &&
+           describe_tiles(&maps->in, p.in, p.rows, p.in_scales ? p.inputs / 2 : p.inputs, batch_rows, error);
 }
 
 /* Two kernels fit on an SM when each keeps to this, so one can fetch its weights while the other still computes. */

@@ -156,7 +156,7 @@ __device__ void multiply(const Product &p, int tile_count, Shared &shared, Ring<
         for (int i = 0; i < 4; i++)
             shared.sums[turn][warp][lane % 4 * 2 + i % 2][i / 2 * 8 + lane / 4] = sums[i];
         if (tile == blockIdx.x)
-            sync_named<COMPUTE_THREADS + WARP>(FIRST_TILE_BARRIER);
+            meet_named<COMPUTE_THREADS + WARP>(FIRST_TILE_BARRIER);
         else
             sync_named<COMPUTE_THREADS>(TILE_BARRIER);
         if (!finishes)
@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(THREADS, 2)
         fetch_weights(p, weights, tile_count, shared, ring);
     } else if (threadIdx.x >= COMPUTE_THREADS + WARP) {
         find_scales<2>(p, 0, STREAM_ROWS_MAX, shared.scales);
-        sync_named<COMPUTE_THREADS + WARP>(FIRST_TILE_BARRIER);
+        meet_named<COMPUTE_THREADS + WARP>(FIRST_TILE_BARRIER);
     }
 #endif
 }

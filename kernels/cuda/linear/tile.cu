@@ -1,11 +1,12 @@
 /* A product with some tens of rows, on wgmma, with the weights on its 64-row side and the batch as its columns.
  *
  * A block takes one tile of weight rows and one of the batch. Where that would leave SMs idle, a cluster of blocks
- * splits the inputs, and they add up each other's partial sums straight from shared memory. */
+ * splits the inputs, and they add up each other's partial sums straight from shared memory. A quantized weight
+ * differs only in how a stage is multiplied (code_reader.cuh). */
 #include <cooperative_groups.h>
 
 #include "kernels/cuda/linear/product.cuh"
-#include "kernels/cuda/wgmma.cuh"
+#include "kernels/cuda/quantized/code_reader.cuh"
 
 namespace
 {
@@ -15,11 +16,11 @@ constexpr int SPLIT_MAX = 4; /* clusters of 8 take longer to start than they sav
 constexpr int TILE_ROWS = 64;
 constexpr int THREADS = WARPGROUP + 2 * WARP; /* then a warp that copies, and one that works out the norm's scales */
 
-template <int BATCH>
+template <WeightCode CODE, int BATCH>
 struct Tiling {
     struct alignas(1024) Stage {
         char weights[TILE_ROWS][TILE_ROW_BYTES];
-        char in[BATCH][TILE_ROW_BYTES];
+        char in[INPUT_TILES<CODE>][BATCH][TILE_ROW_BYTES];
     };
 
     /* Takes the ring's place once that has drained. The padding spreads a warp's stores over all banks. */
@@ -35,9 +36,9 @@ struct Tiling {
 
 #if COMPILING_FOR_HOPPER
 
-template <typename T, int BATCH>
+template <typename T, WeightCode CODE, int BATCH>
 struct Block {
-    using Layout = Tiling<BATCH>;
+    using Layout = Tiling<CODE, BATCH>;
     using Stage = typename Layout::Stage;
     static constexpr int ROW_LANES = TILE_ROWS / 8; /* that finish one row of the batch */
     static constexpr int PASS_ROWS = WARPGROUP / ROW_LANES;
@@ -51,8 +52,8 @@ struct Block {
     int tile = blockIdx.x / split;
     int rank = blockIdx.x % split;
     int first_row = blockIdx.y * BATCH;
-    int first_stage = DIVIDE_UP(p.inputs, TILE_COLUMNS) * rank / split;
-    int stage_count = DIVIDE_UP(p.inputs, TILE_COLUMNS) * (rank + 1) / split - first_stage;
+    int first_stage = DIVIDE_UP(p.inputs, TILE_INPUTS<CODE>) * rank / split;
+    int stage_count = DIVIDE_UP(p.inputs, TILE_INPUTS<CODE>) * (rank + 1) / split - first_stage;
     /* Of the batch tile, the rows that this block finishes. */
     int own_rows = BATCH / split;
     int first_own_row = rank * own_rows;
@@ -62,7 +63,7 @@ struct Block {
         auto fetch_weights = [&](int stage, int index) {
             shared.filled[index].arrive_expecting(sizeof(Stage));
             for (int half = 0; half < 2; half++)
-                copy_tile(ring.stages[index].weights[half * TILE_ROWS / 2], maps.weights,
+                copy_tile(ring.stages[index].weights[half * TILE_ROWS / 2], maps.weights.map,
                           half_start<TILE_ROWS>(p, tile, half), (first_stage + stage) * TILE_COLUMNS,
                           shared.filled[index], gridDim.y == 1 ? EVICT_FIRST : EVICT_NORMAL);
         };
@@ -79,28 +80,53 @@ struct Block {
                 shared.drained[at.index].wait(at.lap - 1);
                 fetch_weights(stage, at.index);
             }
-            copy_tile(at.stage().in, maps.in, first_row, (first_stage + stage) * TILE_COLUMNS, shared.filled[at.index],
-                      EVICT_NORMAL);
+            for (int i = 0; i < INPUT_TILES<CODE>; i++)
+                copy_tile(at.stage().in[i], maps.in, first_row,
+                          (first_stage + stage) * TILE_INPUTS<CODE> + i * TILE_COLUMNS, shared.filled[at.index],
+                          EVICT_NORMAL);
         }
         let_next_start();
     }
 
-    __device__ void multiply() const
+    __device__ auto open_reader([[maybe_unused]] const CodeScales &scales) const
     {
-        const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-        float sums[BATCH / 2] = {};
+        if constexpr (CODE == CODE_NONE) {
+            return nullptr;
+        } else {
+            const int warp = threadIdx.x / WARP;
+            return CodeReader<T, CODE>(scales, half_start<TILE_ROWS>(p, tile, warp / 2) + warp % 2 * 16, first_stage);
+        }
+    }
+
+    __device__ void multiply(float (&sums)[BATCH / 2], CodeReader<T, CODE> &reader) const
+    {
+        Ring<Stage> at = ring;
+        for (int stage = 0; stage < stage_count; stage++, at.advance()) {
+            shared.filled[at.index].wait(at.lap);
+            reader.multiply(sums, at.stage().weights, at.stage().in);
+            if (threadIdx.x % WARP == 0)
+                shared.drained[at.index].arrive();
+        }
+    }
+
+    __device__ void multiply(float (&sums)[BATCH / 2], std::nullptr_t) const
+    {
         Ring<Stage> at = ring;
         for (int stage = 0, previous = 0; stage < stage_count; stage++, at.advance()) {
             shared.filled[at.index].wait(at.lap);
             multiply_tiles<T>(sums, at.stage().weights, at.stage().in);
             wgmma_wait<1>();
-            if (stage > 0 && lane == 0)
+            if (stage > 0 && threadIdx.x % WARP == 0)
                 shared.drained[previous].arrive();
             previous = at.index;
         }
         wgmma_wait<0>();
         wgmma_pin(sums);
+    }
 
+    __device__ void share(const float (&sums)[BATCH / 2]) const
+    {
+        const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
         sync_named<WARPGROUP>(1);
         auto &stored = *reinterpret_cast<typename Layout::Sums *>(ring.stages);
 #pragma unroll
@@ -154,9 +180,12 @@ struct Block {
     __device__ void run(const ProductMaps &maps) const
     {
         if (threadIdx.x < WARPGROUP) {
+            auto reader = open_reader(maps.weights.scales);
             wait_for_previous();
             const TileOutputs outputs = outputs_of_pass(0);
-            multiply();
+            float sums[BATCH / 2] = {};
+            multiply(sums, reader);
+            share(sums);
             sync_all();
             finish(outputs);
         } else {
@@ -173,12 +202,12 @@ struct Block {
 
 #endif
 
-template <typename T, int BATCH>
+template <typename T, WeightCode CODE, int BATCH>
 __global__ void __launch_bounds__(THREADS, 2)
     tile_kernel(const __grid_constant__ Product p, const __grid_constant__ ProductMaps maps, int ring_size, int split)
 {
 #if COMPILING_FOR_HOPPER
-    using Layout = Tiling<BATCH>;
+    using Layout = Tiling<CODE, BATCH>;
     extern __shared__ __align__(1024) char memory[];
     auto &shared = *reinterpret_cast<typename Layout::Shared *>(memory);
     if (threadIdx.x < ring_size) {
@@ -187,36 +216,42 @@ __global__ void __launch_bounds__(THREADS, 2)
         fence_async_proxy();
     }
     __syncthreads();
-    Block<T, BATCH>{p, shared, {reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size}, split}.run(maps);
+    Block<T, CODE, BATCH>{p, shared, {reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size}, split}.run(
+        maps);
 #endif
 }
 
-int choose_split(const Context &context, int tiles, int stages)
+int choose_split(const Context &context, int tiles, int stages, int sm_blocks)
 {
     int split = 1;
-    while (!context.deterministic && split < SPLIT_MAX && 2 * split * tiles <= context.sm_count && 4 * split <= stages)
+    while (!context.deterministic && split < SPLIT_MAX && 2 * split * tiles <= sm_blocks * context.sm_count &&
+           4 * split <= stages)
         split *= 2;
     return split;
 }
 
-template <typename T, int BATCH>
+template <typename T, WeightCode CODE, int BATCH>
 bool launch_tiles(const Context &context, const Product &product, int *out_parts, Error *error)
 {
-    using Layout = Tiling<BATCH>;
+    using Layout = Tiling<CODE, BATCH>;
+    /* A block that widens codes stands still while it multiplies, so an SM wants a second one. */
+    constexpr int SM_BLOCKS = CODE == CODE_NONE ? 1 : 2;
     constexpr size_t STAGE_BYTES = sizeof(typename Layout::Stage), FIXED_BYTES = sizeof(typename Layout::Shared);
 
     ProductMaps maps;
     if (!describe_product(&maps, product, TILE_ROWS, BATCH, error))
         return false;
     const int tiles = *out_parts = DIVIDE_UP(product.outputs, TILE_ROWS);
-    const int stages = DIVIDE_UP(product.inputs, TILE_COLUMNS), split = choose_split(context, tiles, stages);
+    const int stages = DIVIDE_UP(product.inputs, TILE_INPUTS<CODE>),
+              split = choose_split(context, tiles, stages, SM_BLOCKS);
     /* Long blocks that each have an SM to themselves do better with all of its shared memory than with overlap. */
-    const bool takes_sm = product.rows <= BATCH && tiles * split <= context.sm_count && split <= 2 && stages >= 64;
+    const bool takes_sm =
+        SM_BLOCKS == 1 && product.rows <= BATCH && tiles * split <= context.sm_count && split <= 2 && stages >= 64;
     const int fitting = ((takes_sm ? context.shared_bytes_max : HALF_SM_SHARED_BYTES) - FIXED_BYTES) / STAGE_BYTES;
     const int ring_size = MIN(MIN(STAGES_MAX, fitting), DIVIDE_UP(stages, split));
     const Grid grid = {dim3(tiles * split, DIVIDE_UP(product.rows, BATCH)), THREADS,
                        FIXED_BYTES + MAX(ring_size * STAGE_BYTES, sizeof(typename Layout::Sums)), unsigned(split)};
-    return launch(context, tile_kernel<T, BATCH>, grid, error, product, maps, ring_size, split);
+    return launch(context, tile_kernel<T, CODE, BATCH>, grid, error, product, maps, ring_size, split);
 }
 
 } // namespace
@@ -224,10 +259,15 @@ bool launch_tiles(const Context &context, const Product &product, int *out_parts
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error)
 {
     return with_narrow_type(dtype, [&](auto type) {
-        using T = decltype(type);
-        auto launch_chosen = product.rows <= 32   ? launch_tiles<T, 32>
-                             : product.rows <= 64 ? launch_tiles<T, 64>
-                                                  : launch_tiles<T, 128>;
-        return launch_chosen(context, product, out_parts, error);
+        return with_tile_code(product.format, [&](auto code) {
+            using T = decltype(type);
+            constexpr WeightCode CODE = decltype(code)::value;
+            /* Codes need a second set of sums, and have no stream.cu for the smallest batches. */
+            constexpr int LEAST = CODE == CODE_NONE ? 32 : 16;
+            auto launch_chosen = product.rows <= LEAST       ? launch_tiles<T, CODE, LEAST>
+                                 : product.rows <= 2 * LEAST ? launch_tiles<T, CODE, 2 * LEAST>
+                                                             : launch_tiles<T, CODE, 4 * LEAST>;
+            return launch_chosen(context, product, out_parts, error);
+        });
     });
 }

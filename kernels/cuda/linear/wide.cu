@@ -3,8 +3,11 @@
  * Blocks stay resident and work in pairs. A pair takes 256 rows of the batch and one tile of weights; each block
  * fetches one half of that tile and sends it to both. In a block, two warpgroups of 64 rows multiply while one thread
  * keeps the ring full, also through their epilogue. The inputs are never split, so a row has the bits that tile.cu
- * gives it without a split. */
+ * gives it without a split.
+ *
+ * With E4M3 operands a stage holds twice the inputs, and the scales of both are applied to the finished sums. */
 #include <cooperative_groups.h>
+#include <cuda_fp8.h>
 
 #include "kernels/cuda/linear/product.cuh"
 #include "kernels/cuda/wgmma.cuh"
@@ -16,7 +19,11 @@ constexpr int PAIR = 2;
 constexpr int BLOCK_ROWS = 128;
 constexpr int PAIR_ROWS = PAIR * BLOCK_ROWS;
 constexpr int COMPUTE_THREADS = 2 * WARPGROUP;
-constexpr int THREADS = COMPUTE_THREADS + WARP;
+
+/* One more warp fetches the tiles, and for E4M3 another their scales. Those then belong to a third warpgroup, which
+ * hands most of its registers to the other two. */
+template <typename Operand>
+constexpr int THREADS = COMPUTE_THREADS + (sizeof(Operand) == 1 ? WARPGROUP : WARP);
 
 template <int TILE_ROWS>
 struct Shared {
@@ -29,6 +36,9 @@ struct Shared {
     Stage stages[STAGES];
     Barrier filled[STAGES];
     Barrier drained[STAGES]; /* counts the warps of both blocks, since a copy lands in both */
+    /* For E4M3 only. */
+    alignas(8) float weight_scales[TILE_ROWS];
+    float in_scales[BLOCK_ROWS];
 };
 
 struct Work {
@@ -41,19 +51,20 @@ struct Work {
 /* The pairs at work at one time cover this many tiles of the batch, so that both operands are shared through L2. */
 constexpr int BAND_TILES = 8;
 
-template <typename T, int TILE_ROWS>
+template <typename T, typename Operand, int TILE_ROWS>
 struct Block {
     using Stage = typename Shared<TILE_ROWS>::Stage;
     static constexpr int STAGES = Shared<TILE_ROWS>::STAGES;
     static constexpr int HALF_SUMS = TILE_ROWS / 4; /* a thread's, in each half of the tile */
     using Sums = float[2 * HALF_SUMS];
+    static constexpr bool IS_SCALED = sizeof(Operand) == 1;
 
     const Product &p;
     Work work;
     Shared<TILE_ROWS> &shared;
 
     int rank = blockIdx.x % PAIR;
-    int stage_count = DIVIDE_UP(p.inputs, TILE_COLUMNS);
+    int stage_count = DIVIDE_UP(p.inputs, int(TILE_ROW_BYTES / sizeof(Operand)));
 
     /* Calls `body` with the first row of the batch and the weight tile, for each of this block's tiles. */
     template <typename Body>
@@ -72,7 +83,7 @@ struct Block {
         const uint64_t weight_policy = work.batch_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL;
         auto fetch_weights = [&](int tile, int stage, int index) {
             shared.filled[index].arrive_expecting(sizeof(Stage));
-            copy_tile_to_cluster(shared.stages[index].weights[rank * TILE_ROWS / 2], maps.weights,
+            copy_tile_to_cluster(shared.stages[index].weights[rank * TILE_ROWS / 2], maps.weights.map,
                                  half_start<TILE_ROWS>(p, tile, rank), stage * TILE_COLUMNS, shared.filled[index], PAIR,
                                  weight_policy);
         };
@@ -97,6 +108,12 @@ struct Block {
         let_next_start();
     }
 
+    /* Among the block's; the thread also holds the row 8 below it. */
+    static __device__ int own_row()
+    {
+        return threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4;
+    }
+
     __device__ void release(int index) const
     {
         if (threadIdx.x % WARP < PAIR)
@@ -108,7 +125,8 @@ struct Block {
         int previous = 0;
         for (int stage = 0; stage < stage_count; stage++, ring.advance()) {
             shared.filled[ring.index].wait(ring.lap);
-            multiply_tiles<T>(sums, ring.stage().in[threadIdx.x / WARPGROUP * 64], ring.stage().weights, stage > 0);
+            multiply_tiles<Operand>(sums, ring.stage().in[threadIdx.x / WARPGROUP * 64], ring.stage().weights,
+                                    stage > 0);
             wgmma_wait<1>();
             if (stage > 0)
                 release(previous);
@@ -162,9 +180,48 @@ struct Block {
         }
     }
 
+    /* Once when a tile's scales are in place, and again when they have been used. */
+    static __device__ void meet_over_scales()
+    {
+        meet_named<COMPUTE_THREADS + WARP>(1);
+    }
+
+    /* One warp, while the tile is multiplied. */
+    __device__ void fetch_scales(const CodeScales &weights) const
+    {
+        constexpr int HALF_ROWS = TILE_ROWS / 2;
+        wait_for_previous();
+        for_each_tile([&](int first_row, int tile) {
+#pragma unroll
+            for (int first = 0; first < TILE_ROWS; first += WARP) {
+                const int i = first + threadIdx.x % WARP;
+                const int weight_row = half_start<TILE_ROWS>(p, tile, i / HALF_ROWS) + i % HALF_ROWS;
+                shared.weight_scales[i] = __ldg(reinterpret_cast<const float *>(weights.of_row(weight_row)));
+                if (first < BLOCK_ROWS)
+                    shared.in_scales[i] = p.in_scales[min(first_row + i, p.rows - 1)];
+            }
+            meet_over_scales();
+            meet_over_scales();
+        });
+    }
+
+    __device__ void apply_scales(Sums &sums) const
+    {
+        meet_over_scales();
+        const float in_scales[] = {shared.in_scales[own_row()], shared.in_scales[own_row() + 8]};
+#pragma unroll
+        for (int first = 0; first < 2 * HALF_SUMS; first += 4) {
+            const auto weight_scales = load_floats<2>(&shared.weight_scales[first * 2 + threadIdx.x % 4 * 2]);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                sums[first + i] = sums[first + i] * weight_scales.at[i % 2] * in_scales[i / 2];
+        }
+        meet_over_scales();
+    }
+
     __device__ void finish(Sums &sums, int first_row, int tile) const
     {
-        const int row = first_row + threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4;
+        const int row = first_row + own_row();
         if (p.bias) {
 #pragma unroll
             for (int i = 0; i < 2 * HALF_SUMS; i++) {
@@ -191,7 +248,12 @@ struct Block {
         wait_for_previous();
         for_each_tile([&](int first_row, int tile) {
             Sums sums;
+            /* Left unset, the last tile's sums would stay alive beside their scaled copies. */
+            if constexpr (IS_SCALED)
+                memset(sums, 0, sizeof sums);
             multiply(sums, ring);
+            if constexpr (IS_SCALED)
+                apply_scales(sums);
             finish(sums, first_row, tile);
         });
     }
@@ -199,8 +261,8 @@ struct Block {
 
 #endif
 
-template <typename T, int TILE_ROWS>
-__global__ void __launch_bounds__(THREADS, 1)
+template <typename T, typename Operand, int TILE_ROWS>
+__global__ void __launch_bounds__(THREADS<Operand>, 1)
     wide_kernel([[maybe_unused]] const __grid_constant__ Product p,
                 [[maybe_unused]] const __grid_constant__ ProductMaps maps, [[maybe_unused]] Work work)
 {
@@ -214,11 +276,19 @@ __global__ void __launch_bounds__(THREADS, 1)
     }
     cooperative_groups::cluster_group::sync();
 
-    const Block<T, TILE_ROWS> block = {p, work, shared};
-    if (threadIdx.x < COMPUTE_THREADS)
+    const Block<T, Operand, TILE_ROWS> block = {p, work, shared};
+    if (threadIdx.x < COMPUTE_THREADS) {
+        if constexpr (block.IS_SCALED)
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
         block.compute();
-    else if (threadIdx.x == COMPUTE_THREADS)
-        block.fetch(maps);
+    } else {
+        if constexpr (block.IS_SCALED)
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+        if (threadIdx.x == COMPUTE_THREADS)
+            block.fetch(maps);
+        else if (block.IS_SCALED && threadIdx.x / WARP == COMPUTE_THREADS / WARP + 1)
+            block.fetch_scales(maps.weights.scales);
+    }
     __syncwarp();
     outlast_cluster();
 #endif
@@ -235,15 +305,15 @@ int count_rounds(const Context &context, const Product &product, int tile_rows)
     return DIVIDE_UP(work.batch_tiles * work.weight_tiles, context.sm_count / PAIR);
 }
 
-template <typename T, int TILE_ROWS>
+template <typename T, typename Operand, int TILE_ROWS>
 bool launch_wide(const Context &context, const Product &product, Error *error)
 {
     const Work work = divide(product, TILE_ROWS);
     const int pairs = MIN(work.batch_tiles * work.weight_tiles, context.sm_count / PAIR);
     ProductMaps maps;
     return describe_product(&maps, product, TILE_ROWS, BLOCK_ROWS, error) &&
-           launch(context, wide_kernel<T, TILE_ROWS>, {dim3(PAIR * pairs), THREADS, sizeof(Shared<TILE_ROWS>), PAIR},
-                  error, product, maps, work);
+           launch(context, wide_kernel<T, Operand, TILE_ROWS>,
+                  {dim3(PAIR * pairs), THREADS<Operand>, sizeof(Shared<TILE_ROWS>), PAIR}, error, product, maps, work);
 }
 
 } // namespace
@@ -255,6 +325,9 @@ bool run_wide_product(const Context &context, DType dtype, const Product &produc
     const bool is_small = 6 * count_rounds(context, product, 128) < 10 * count_rounds(context, product, 256);
     return with_narrow_type(dtype, [&](auto type) {
         using T = decltype(type);
-        return (is_small ? launch_wide<T, 128> : launch_wide<T, 256>)(context, product, error);
+        if (product.in_scales)
+            return (is_small ? launch_wide<T, __nv_fp8_e4m3, 128> : launch_wide<T, __nv_fp8_e4m3, 256>)(context,
+                                                                                                        product, error);
+        return (is_small ? launch_wide<T, T, 128> : launch_wide<T, T, 256>)(context, product, error);
     });
 }

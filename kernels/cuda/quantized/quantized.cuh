@@ -1,5 +1,5 @@
-/* Ops on quantized weights (common/weight_format.h), for 16-bit activations on any card. A weight is widened to the
- * activations' type before it is multiplied, so activations are never quantized. */
+/* Ops on quantized weights (common/weight_format.h), for 16-bit activations. These kernels take every format on any
+ * card. Hopper has faster ones for the usual formats: see code_tiles.cuh. */
 #pragma once
 
 #include "kernels/cuda/experts/plan.cuh"
@@ -17,6 +17,10 @@ bool run_coded_grouped(const Context &context, const ExpertsOp &op, const Groupe
 
 /* Writes a lone matrix as a plain one. What then reads `out` as a weight must not start early. */
 bool run_widen(const Context &context, const Tensor &weight, void *out, Error *error);
+
+/* Gives the product an E4M3 copy of its input, in `scratch`, with its norm finished. */
+size_t narrowed_bytes(int rows, int inputs);
+bool narrow_input(const Context &context, DType dtype, Product *product, void *scratch, Error *error);
 
 bool run_coded_embed(const Context &context, const EmbedOp &op, const Launch &step, Error *error);
 

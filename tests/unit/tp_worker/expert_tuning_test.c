@@ -3,7 +3,7 @@
 #include "common/memory.h"
 #include "tests/unit/tp_worker/scratch.h"
 
-static const ExpertShape SHIPPED = {128, 768, "NVIDIA H100 80GB HBM3", DTYPE_BF16};
+static const ExpertShape SHIPPED = {128, 768, "NVIDIA H100 80GB HBM3", DTYPE_BF16, CODE_NONE};
 static const char SHIPPED_FILE[] = "experts-128_width-768_NVIDIA-H100-80GB-HBM3_bfloat16.json";
 
 static bool load(const Scratch *scratch, ExpertShape shape, ExpertTuning *tuning, Error *error)
@@ -23,10 +23,11 @@ static ExpertTuning loaded(const Scratch *scratch, ExpertShape shape)
 static void only_the_shipped_shapes_are_built_in(void **state)
 {
     assert_true(loaded(*state, SHIPPED).count > 0);
-    assert_true(loaded(*state, (ExpertShape){64, 1408, SHIPPED.device, DTYPE_BF16}).count > 0);
-    assert_int_equal(loaded(*state, (ExpertShape){64, 768, SHIPPED.device, DTYPE_BF16}).count, 0);
-    assert_int_equal(loaded(*state, (ExpertShape){128, 768, SHIPPED.device, DTYPE_F16}).count, 0);
-    assert_int_equal(loaded(*state, (ExpertShape){128, 768, "NVIDIA H200", DTYPE_BF16}).count, 0);
+    assert_true(loaded(*state, (ExpertShape){64, 1408, SHIPPED.device, DTYPE_BF16, CODE_NONE}).count > 0);
+    assert_int_equal(loaded(*state, (ExpertShape){64, 768, SHIPPED.device, DTYPE_BF16, CODE_NONE}).count, 0);
+    assert_int_equal(loaded(*state, (ExpertShape){128, 768, SHIPPED.device, DTYPE_F16, CODE_NONE}).count, 0);
+    assert_int_equal(loaded(*state, (ExpertShape){128, 768, SHIPPED.device, DTYPE_BF16, CODE_E4M3}).count, 0);
+    assert_int_equal(loaded(*state, (ExpertShape){128, 768, "NVIDIA H200", DTYPE_BF16, CODE_NONE}).count, 0);
 }
 
 static void a_saved_file_wins_and_its_nearest_row_count_serves(void **state)
