@@ -119,17 +119,16 @@ static void multiply_by_expert(const Slab *slab, int32_t place, int32_t rows)
 
 static void run_expert(const Slab *slab, const Gathered *gathered)
 {
-    const CpuContext *context = slab->context;
     const Layout *layout = &slab->layout;
     int32_t hidden = layout->in.columns;
-#pragma omp parallel for num_threads(threads_for(context, gathered->count, hidden))
+#pragma omp parallel for num_threads(threads_for(slab->context, gathered->count, hidden))
     for (int32_t i = 0; i < gathered->count; i++)
         memcpy(float_row(&layout->in, i), float_row(slab->op->in.values, slab->first_row + gathered->rows[i]),
                tensor_row_bytes(&layout->in));
 
     multiply_by_expert(slab, gathered->place, gathered->count);
 
-#pragma omp parallel for num_threads(threads_for(context, gathered->count, hidden))
+#pragma omp parallel for num_threads(threads_for(slab->context, gathered->count, hidden))
     for (int32_t i = 0; i < gathered->count; i++) {
         float *sum = float_row(&layout->sums, gathered->rows[i]), weight = gathered->weights[i];
         const float *term = float_row(&layout->out, i);
