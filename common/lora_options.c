@@ -93,9 +93,6 @@ bool lora_options_check(const Options *options, Error *error)
 {
     if (!options->enable_lora)
         return true;
-    if (options_shard_count(options) > 1)
-        return error_set(error, ERROR_UNSUPPORTED,
-                         "LoRA adapters do not work with --enable-dp-attention. Plain --dp and --tp do.");
     Arena arena = {0};
     LoraPaths paths;
     uint32_t targets;

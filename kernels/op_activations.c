@@ -38,6 +38,7 @@ void op_visit_activations(Op *op, ActivationVisitor visitor)
         break;
     case OP_PLAN_ADAPTERS:
         visit(visitor, &op->plan_adapters.plan);
+        visit(visitor, &op->plan_adapters.marks);
         break;
     case OP_LOW_RANK:
         visit(visitor, &op->low_rank.plan);

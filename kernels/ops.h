@@ -84,12 +84,15 @@ typedef struct {
     const Tensor *out;
 } PointwiseOp;
 
-/* Finds the adapter of each row, once a step. What `plan` holds is between this op and OP_LOW_RANK. Both tensors hold
- * int32_t values under the name of f32. */
+/* Finds the adapter of each row, once a step. What `plan` holds is between this op and OP_LOW_RANK. It and
+ * `slot_adapters` hold int32_t values under the name of f32. */
 typedef struct {
     const Tensor *slot_adapters; /* [1][slots]: an adapter slot, or NO_ADAPTER */
     int32_t adapter_slots;
     const Tensor *plan; /* [rows][LOW_RANK_PLAN_COLUMNS] */
+    /* f32 [rows][1]: 1 + each row's adapter, padding included. It is written, so that other shards can be sent it; or,
+     * where there is no `slot_adapters`, read. */
+    const Tensor *marks;
 } PlanAdaptersOp;
 
 /* One projection among a product's outputs. */

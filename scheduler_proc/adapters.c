@@ -18,6 +18,7 @@ void adapters_release(Adapters *adapters)
     for (size_t i = 0; i < adapters->loaded.count; i++)
         free(adapters->loaded.items[i]);
     free(adapters->loaded.items);
+    free(adapters->claimed.items);
     free(adapters->slots);
 }
 
@@ -98,11 +99,11 @@ void adapters_unload(Scheduler *scheduler, uint64_t id)
 /* Slots */
 
 /* A slot that a request further up the queue needs is not for the taking. */
-static bool may_take(const Scheduler *scheduler, const AdapterSlot *slot, uint64_t pass)
+static bool may_take(const Scheduler *scheduler, const AdapterSlot *slot, const Request *request)
 {
     const Adapter *holder = slot->adapter;
-    return !holder ||
-           (!holder->is_pinned && holder->seen_pass != pass && !slot->is_closed && !is_filling(scheduler, slot));
+    return !holder || (!holder->is_pinned && !slot->is_closed && !is_filling(scheduler, slot) &&
+                       (!holder->claimant || request_goes_before(request, holder->claimant)));
 }
 
 static bool is_idle(const AdapterSlot *slot)
@@ -118,12 +119,12 @@ static bool is_better_victim(const Adapters *adapters, const AdapterSlot *a, con
     return is_idle(a) && !adapters->evicts_oldest ? a->last_use < b->last_use : a->placement < b->placement;
 }
 
-static AdapterSlot *choose_victim(const Scheduler *scheduler, uint64_t pass)
+static AdapterSlot *choose_victim(const Scheduler *scheduler, const Request *request)
 {
     const Adapters *adapters = &scheduler->adapters;
     AdapterSlot *best = NULL;
     for (AdapterSlot *slot = adapters->slots; slot < adapters->slots + adapters->slot_count; slot++)
-        if (may_take(scheduler, slot, pass) && (!best || is_better_victim(adapters, slot, best)))
+        if (may_take(scheduler, slot, request) && (!best || is_better_victim(adapters, slot, best)))
             best = slot;
     return best;
 }
@@ -139,28 +140,34 @@ static void place(Scheduler *scheduler, Adapter *adapter, AdapterSlot *slot)
     tell_ranks(scheduler, PB__UPKEEP__KIND__PLACE_ADAPTER, adapter->id, adapter->slot);
 }
 
-static void find_slot(Scheduler *scheduler, const Request *request, uint64_t pass)
+static void find_slot(Scheduler *scheduler, const Request *request)
 {
-    AdapterSlot *victim = choose_victim(scheduler, pass);
+    AdapterSlot *victim = choose_victim(scheduler, request);
     if (victim && is_idle(victim))
         place(scheduler, request->adapter, victim);
     else if (victim && scheduler->now_ns - request->arrival_ns >= PATIENCE_NS)
         victim->is_closed = true;
 }
 
-static void arrange_shard(Scheduler *scheduler, const Shard *shard, uint64_t pass)
+static void gather_claims(Adapters *adapters, const Shard *shard)
 {
     const Request *request = TAILQ_FIRST(&shard->waiting);
     for (int32_t i = 0; request && i < ADMISSION_CANDIDATES_MAX; i++, request = TAILQ_NEXT(request, queue_entry)) {
         Adapter *adapter = request->adapter;
-        if (!adapter || adapter->seen_pass == pass)
-            continue;
-        adapter->seen_pass = pass;
-        if (adapter->slot == NO_ADAPTER_SLOT)
-            find_slot(scheduler, request, pass);
+        if (adapter && !adapter->claimant)
+            array_push(&adapters->claimed, adapter);
+        if (adapter && (!adapter->claimant || request_goes_before(request, adapter->claimant)))
+            adapter->claimant = request;
     }
 }
 
+static int compare_claims(const void *left, const void *right)
+{
+    const Request *a = (*(Adapter *const *)left)->claimant, *b = (*(Adapter *const *)right)->claimant;
+    return request_goes_before(b, a) - request_goes_before(a, b);
+}
+
+/* The shards share the slots, so their queues count as one. */
 void adapters_arrange(Scheduler *scheduler)
 {
     Adapters *adapters = &scheduler->adapters;
@@ -168,9 +175,15 @@ void adapters_arrange(Scheduler *scheduler)
         return;
     for (int32_t i = 0; i < adapters->slot_count; i++)
         adapters->slots[i].is_closed = false;
-    uint64_t pass = ++adapters->ticks;
     for (const Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++)
-        arrange_shard(scheduler, shard, pass);
+        gather_claims(adapters, shard);
+    if (adapters->claimed.count > 1)
+        qsort(adapters->claimed.items, adapters->claimed.count, sizeof(Adapter *), compare_claims);
+    for (size_t i = 0; i < adapters->claimed.count; i++)
+        if (adapters->claimed.items[i]->slot == NO_ADAPTER_SLOT)
+            find_slot(scheduler, adapters->claimed.items[i]->claimant);
+    while (adapters->claimed.count)
+        adapters->claimed.items[--adapters->claimed.count]->claimant = NULL;
 }
 
 bool adapters_take_placed(Scheduler *scheduler, int32_t rank, int32_t slot, Error *error)

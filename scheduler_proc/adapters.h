@@ -20,8 +20,8 @@ struct Adapter {
     bool is_unloaded; /* it lingers for the requests that still name it */
     int32_t slot;
     int32_t request_count;
-    int32_t started_count; /* of those, the running and the draining */
-    uint64_t seen_pass;    /* the latest pass of adapters_arrange that met one of its requests */
+    int32_t started_count;   /* of those, the running and the draining */
+    const Request *claimant; /* during adapters_arrange: its foremost waiting request on any shard, or NULL */
 };
 
 typedef struct {
@@ -35,6 +35,7 @@ typedef struct {
 
 typedef struct {
     ARRAY(Adapter *) loaded;
+    ARRAY(Adapter *) claimed; /* those that have a claimant */
     AdapterSlot *slots;
     int32_t slot_count;
     bool evicts_oldest; /* rather than the least recently used */
@@ -52,7 +53,7 @@ void adapters_unload(Scheduler *scheduler, uint64_t id);
 Adapter *adapters_find(const Adapters *adapters, uint64_t id);
 Adapter *adapters_find_fingerprint(const Adapters *adapters, uint64_t fingerprint);
 
-/* Before each round of steps: gives slots to the adapters of waiting requests, in the order of the queue. */
+/* Before each round of steps: gives slots to the adapters of waiting requests, in the order of the queues. */
 void adapters_arrange(Scheduler *scheduler);
 bool adapters_take_placed(Scheduler *scheduler, int32_t rank, int32_t slot, Error *error);
 

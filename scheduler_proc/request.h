@@ -110,6 +110,12 @@ static inline bool request_is_decoding(const Request *request)
     return request->issued_rows >= request->admitted_tokens;
 }
 
+/* The order of the queues. */
+static inline bool request_goes_before(const Request *a, const Request *b)
+{
+    return a->priority != b->priority ? a->priority > b->priority : a->arrival_number < b->arrival_number;
+}
+
 static inline Prefix request_prefix(const Request *request, int32_t token_count)
 {
     return (Prefix){request->salt, request->tokens.items, token_count};

@@ -5,20 +5,15 @@
 #include "scheduler_proc/remote/fetch.h"
 #include "scheduler_proc/remote/supply.h"
 
-static bool goes_before(const Request *a, const Request *b)
-{
-    return a->priority != b->priority ? a->priority > b->priority : a->arrival_number < b->arrival_number;
-}
-
 static void enqueue(RequestQueue *queue, Request *request)
 {
     Request *last = TAILQ_LAST(queue, RequestQueue);
-    if (!last || goes_before(last, request)) {
+    if (!last || request_goes_before(last, request)) {
         TAILQ_INSERT_TAIL(queue, request, queue_entry);
         return;
     }
     Request *next = TAILQ_FIRST(queue);
-    while (goes_before(next, request))
+    while (request_goes_before(next, request))
         next = TAILQ_NEXT(next, queue_entry);
     TAILQ_INSERT_BEFORE(next, request, queue_entry);
 }

@@ -9,16 +9,27 @@ static int32_t *row_adapter(const Tensor *plan, int32_t row)
     return (int32_t *)plan->data + (size_t)row * plan->columns;
 }
 
-void cpu_plan_adapters(const PlanAdaptersOp *op, const Launch *launch)
+static void plan_own_rows(const PlanAdaptersOp *op, const Batch *batch, int32_t rows)
 {
-    const Batch *batch = launch->batch;
     const int32_t *slot_adapters = op->slot_adapters->data;
-    for (int32_t row = 0; row < launch->shape.rows; row++)
+    for (int32_t row = 0; row < rows; row++)
         *row_adapter(op->plan, row) = NO_ADAPTER;
     for (const Sequence *sequence = batch->sequences; sequence < batch->sequences + batch->counts->sequences;
          sequence++)
         for (int32_t row = 0; row < sequence->row_count; row++)
             *row_adapter(op->plan, sequence->first_row + row) = slot_adapters[sequence->slot];
+    for (int32_t row = 0; op->marks && row < rows; row++)
+        *float_row(op->marks, row) = (float)(1 + *row_adapter(op->plan, row));
+}
+
+void cpu_plan_adapters(const PlanAdaptersOp *op, const Launch *launch)
+{
+    if (op->slot_adapters) {
+        plan_own_rows(op, launch->batch, launch->shape.rows);
+        return;
+    }
+    for (int32_t row = 0; row < launch->shape.rows; row++)
+        *row_adapter(op->plan, row) = (int32_t)*float_row(op->marks, row) - 1;
 }
 
 static size_t scratch_values(const LowRankOp *op)

@@ -36,11 +36,14 @@ struct PlanArguments {
     int rows;
     Tile *tiles;
     int tile_count;
+    float *marks;
 };
 
 /* Sequences lie in the order of their rows. */
 static __device__ int group_of_row(const PlanArguments &a, int row)
 {
+    if (!a.slot_adapters)
+        return int(a.marks[row]);
     if (row >= a.batch.counts->rows)
         return 0;
     int low = 0, high = a.batch.counts->sequences - 1;
@@ -81,14 +84,21 @@ static __global__ void __launch_bounds__(PLAN_THREADS) plan_kernel(PlanArguments
         tile.rows[place % TILE_ROWS] = row;
         if (place % TILE_ROWS == 0)
             tile.adapter = group - 1;
+        if (a.slot_adapters && a.marks)
+            a.marks[row] = float(group);
     }
 }
 
 bool run_plan_adapters(const Context &context, const PlanAdaptersOp &op, const Launch &step, Error *error)
 {
     const int rows = step.shape.rows, group_count = op.adapter_slots + 1;
-    PlanArguments arguments = {*step.batch, data_of<int>(op.slot_adapters), group_count,
-                               rows,        data_of<Tile>(op.plan),         tile_count(rows, op.adapter_slots)};
+    PlanArguments arguments = {*step.batch,
+                               data_of<int>(op.slot_adapters),
+                               group_count,
+                               rows,
+                               data_of<Tile>(op.plan),
+                               tile_count(rows, op.adapter_slots),
+                               data_of<float>(op.marks)};
     return launch(context, plan_kernel, {dim3(1), dim3(PLAN_THREADS), group_count * sizeof(int)}, error, arguments);
 }
 

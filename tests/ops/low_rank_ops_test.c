@@ -11,7 +11,7 @@ enum {
     ADAPTERS = 3,
     RANK_MAX = 24,
     PAGES_PER_SLOT = 2,
-    OP_COUNT = 3,
+    OP_COUNT = 4,
 };
 
 typedef struct {
@@ -24,13 +24,15 @@ typedef struct {
         int32_t first;
         int32_t count;
     } parts[LOW_RANK_PARTS_MAX];
+    bool is_planned_by_marks; /* as under DP attention */
 } Case;
 
 static const Case cases[] = {
-    {"q, k and v", 264, 320, LINEAR_STORE, 3, {{0, 192}, {192, 64}, {256, 64}}},
-    {"v alone, with padding after it", 72, 200, LINEAR_STORE, 1, {{136, 61}}},
-    {"gate and up", 2056, 2 * 136, LINEAR_SWIGLU, 2, {{0, 131}, {136, 131}}},
-    {"up alone", 8, 2 * 24, LINEAR_SWIGLU, 1, {{24, 24}}},
+    {"q, k and v", 264, 320, LINEAR_STORE, 3, {{0, 192}, {192, 64}, {256, 64}}, false},
+    {"v alone, with padding after it", 72, 200, LINEAR_STORE, 1, {{136, 61}}, false},
+    {"gate and up", 2056, 2 * 136, LINEAR_SWIGLU, 2, {{0, 131}, {136, 131}}, false},
+    {"up alone", 8, 2 * 24, LINEAR_SWIGLU, 1, {{24, 24}}, false},
+    {"gate and up of all shards", 72, 2 * 24, LINEAR_SWIGLU, 2, {{0, 24}, {24, 24}}, true},
 };
 
 /* By adapter and part. */
@@ -97,8 +99,14 @@ static void set_up(Fixture *f, const Device *device, DType dtype, const Case *sh
         op.parts[i] = (LowRankPart){tensor_of(f->slots[i]), shape->parts[i].first, shape->parts[i].count};
     }
     f->ops[0] = (Op){.kind = OP_BEGIN_STEP, .label = "begin"};
-    f->ops[1] = (Op){OP_PLAN_ADAPTERS, "plan", .plan_adapters = {tensor_of(f->slot_adapters), ADAPTERS, op.plan}};
-    f->ops[2] = (Op){OP_LOW_RANK, "low_rank", .low_rank = op};
+    const Tensor *marks = tensor_of(rig_array(rig, DTYPE_F32, ROWS, 1));
+    const Tensor *other_plan = tensor_of(rig_array(rig, DTYPE_F32, ROWS, LOW_RANK_PLAN_COLUMNS));
+    PlanAdaptersOp by_slots = {tensor_of(f->slot_adapters), ADAPTERS, op.plan, marks}, by_marks = by_slots;
+    by_marks.slot_adapters = NULL;
+    (shape->is_planned_by_marks ? &by_slots : &by_marks)->plan = other_plan;
+    f->ops[1] = (Op){OP_PLAN_ADAPTERS, "plan", .plan_adapters = by_slots};
+    f->ops[2] = (Op){OP_PLAN_ADAPTERS, "plan_by_marks", .plan_adapters = by_marks};
+    f->ops[3] = (Op){OP_LOW_RANK, "low_rank", .low_rank = op};
     BatchLimits limits = {.rows = ROWS, SLOTS, 1, rig_page_tokens(rig, 64), PAGES_PER_SLOT};
     rig_prepare(rig, (OpList){f->ops, OP_COUNT}, (OpList){0}, limits, 1 + SLOTS * PAGES_PER_SLOT);
     for (int32_t i = 0; i < shape->part_count; i++)

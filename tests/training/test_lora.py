@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from models.checkpoints import write_checkpoint
 from models.reference import random_prompt
+from models.test_shards import OVERLAP
 from recovery.workload import metric
 from support.server import wait_until
 from training.client import FLAGS, Endless, in_background, meta, order, scores, scores_of, update
@@ -43,6 +44,20 @@ def test_adapters_give_the_logprobs_of_peft(start, base, adapters, dtype, tp, fl
     for name, sequences in mixed.items():
         assert_matches_peft(sequences, base, adapters.get(name), dtype)
         assert ask(server, [name])[name] == sequences
+
+
+@pytest.mark.parametrize(("tp", "flags"), [(2, ()), (4, OVERLAP)])
+def test_shards_run_different_adapters_in_one_step(start, base, adapters, dtype, tp, flags):
+    flags = ("--enable-dp-attention", "--chunked-prefill-size", 96, "--max-loras-per-batch", 3, *flags)
+    server = start(base, "--dtype", dtype, *lora_paths(adapters), *flags, tp=tp, dp=2)
+    mixed = ask(server, [None, *adapters])
+    for name, sequences in mixed.items():
+        assert_matches_peft(sequences, base, adapters.get(name), dtype)
+
+    alone = [scores(server, lora_path=name, data_parallel_rank=1) for name in ("patterned", None)]
+    stream = Endless(server, lora_path="all", data_parallel_rank=0)
+    assert [scores(server, lora_path=name, data_parallel_rank=1) for name in ("patterned", None)] == alone
+    stream.abort()
 
 
 @pytest.mark.parametrize(

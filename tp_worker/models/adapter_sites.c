@@ -3,15 +3,32 @@
 #include "common/arithmetic.h"
 #include "common/lora_options.h"
 
-void adapter_sites_begin(AdapterSites *sites, AdapterLimits limits, DType dtype, int32_t request_slots,
+static const Tensor *record_plan(const AdapterSites *sites, Program *program, const Tensor *slot_adapters,
+                                 const Tensor *marks)
+{
+    const Tensor *plan = program_activation(program, DTYPE_F32, LOW_RANK_PLAN_COLUMNS);
+    program_add(program, (Op){OP_PLAN_ADAPTERS, "plan_adapters",
+                              .plan_adapters = {slot_adapters, sites->limits.slot_count, plan, marks}});
+    return plan;
+}
+
+void adapter_sites_begin(AdapterSites *sites, AdapterLimits limits, DType dtype, int32_t request_slots, bool has_shards,
                          Program *program)
 {
     if (limits.slot_count == 0)
         return;
     *sites = (AdapterSites){limits, dtype, .slot_adapters = program_tensor(program, DTYPE_F32, 1, request_slots),
-                            .plan = program_activation(program, DTYPE_F32, LOW_RANK_PLAN_COLUMNS)};
-    program_add(program, (Op){OP_PLAN_ADAPTERS, "plan_adapters",
-                              .plan_adapters = {sites->slot_adapters, limits.slot_count, sites->plan}});
+                            .marks = has_shards ? program_activation(program, DTYPE_F32, 1) : NULL};
+    sites->plan = record_plan(sites, program, sites->slot_adapters, sites->marks);
+}
+
+void adapter_sites_span_shards(AdapterSites *sites, Program *program)
+{
+    if (!sites->marks || sites->all_shards_plan)
+        return;
+    ExchangeOp gather = {sites->marks, program_activation(program, DTYPE_F32, 1)};
+    program_add(program, (Op){OP_GATHER_ROWS, "gather_adapters", .exchange = gather});
+    sites->all_shards_plan = record_plan(sites, program, NULL, gather.all);
 }
 
 /* Empty unless the slice is of a targeted projection. Shared experts are linear ops only under --ep, and are left out
@@ -37,12 +54,14 @@ static LowRankPart add_site(AdapterSites *sites, Program *program, const char *m
     return (LowRankPart){slots, slice->target_row, slice->rows.count};
 }
 
-bool adapter_sites_record(AdapterSites *sites, Manifest *manifest, Program *program, Op product)
+bool adapter_sites_record(AdapterSites *sites, Manifest *manifest, Program *program, Op product, bool spans_shards)
 {
     if (!sites->plan)
         return false;
     LinearOp *linear = &product.linear;
-    LowRankOp op = {.plan = sites->plan, .in = linear->in.values, .adapter_slots = sites->limits.slot_count};
+    LowRankOp op = {.plan = spans_shards ? sites->all_shards_plan : sites->plan,
+                    .in = linear->in.values,
+                    .adapter_slots = sites->limits.slot_count};
     for (size_t i = 0; i < manifest->slices.count; i++) {
         const WeightSlice *slice = &manifest->slices.items[i];
         Text module = slice->target == linear->weight ? targeted_module(sites, slice) : TEXT("");

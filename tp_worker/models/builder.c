@@ -262,7 +262,7 @@ const Tensor *begin_step(Builder *b, AttentionSpec spec, const float *frequencie
     if (!b->placement.is_draft)
         add(b, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
     adapter_sites_begin(&b->model->adapters, b->placement.adapters, b->placement.activation_dtype,
-                        b->placement.limits.slots, b->model->program);
+                        b->placement.limits.slots, has_shards(b), b->model->program);
     if (b->placement.guess_table)
         add(b, (Op){OP_GUESS, "place_guesses", .guess = {GUESS_PLACE, .table = b->placement.guess_table}});
     const Tensor *angles = rope_angles(b, spec.head_width, frequencies, amplitude);
@@ -323,7 +323,8 @@ static const Tensor *multiply(Builder *b, Normed in, Linear linear, LinearEpilog
 {
     CHECK(in.values->columns == linear.weight->columns);
     Op product = {OP_LINEAR, linear.label, .linear = {in, linear.weight, linear.bias, epilogue, .out = out}};
-    if (!adapter_sites_record(&b->model->adapters, &b->model->manifest, b->model->program, product))
+    if (!adapter_sites_record(&b->model->adapters, &b->model->manifest, b->model->program, product,
+                              b->is_in_mlp && has_shards(b)))
         add(b, product);
     return out;
 }
@@ -360,6 +361,7 @@ void enter_mlp(Builder *b, Stream *stream)
     ExchangeOp gather = {stream->normed.values, activation(b, stream->residual->columns)};
     add(b, (Op){OP_GATHER_ROWS, scoped(b, "gather_rows", ""), .exchange = gather});
     stream->normed.values = gather.all;
+    adapter_sites_span_shards(&b->model->adapters, b->model->program);
 }
 
 static const Tensor *scatter_rows(Builder *b, const char *label, const Tensor *all)
