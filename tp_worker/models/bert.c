@@ -1,6 +1,6 @@
 #include "tp_worker/models/bert.h"
 
-#include "tp_worker/models/encoder_builder.h"
+#include "tp_worker/models/encoder_layers.h"
 
 static const LayerNames NAMES = {.query = "attention.self.query",
                                  .key = "attention.self.key",
@@ -30,7 +30,7 @@ static Stream embed_tokens(Builder *b, const ModelConfig *config)
 {
     const EncoderConfig *encoder = &config->encoder;
     int32_t width = config->hidden_width;
-    program_add(b->model->program, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
+    add_op(b, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
     Stream stream = embed(b, declare_vocabulary(b, "word_embeddings", NULL, config->vocabulary_size, width), (Norm){0});
     add_rows(b, stream, declare_table(b, "token_type_embeddings", encoder->type_count, width), ROW_NOTE(b, type));
     add_rows(b, stream, declare_table(b, "position_embeddings", encoder->position_count, width), ROW_NOTE(b, position));

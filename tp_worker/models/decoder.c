@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "tp_worker/models/encoder_builder.h"
 #include "tp_worker/models/feed_forward.h"
 #include "tp_worker/models/latent_attention.h"
 #include "tp_worker/models/vision.h"

@@ -2,7 +2,7 @@
  * experts, which ModelConfig spells out. */
 #pragma once
 
-#include "tp_worker/models/builder.h"
+#include "tp_worker/models/layers.h"
 
 void decoder_record(Builder *b, const ModelConfig *config);
 

@@ -12,17 +12,12 @@ typedef struct {
 
 /* Words that only drafts need */
 
-static const Tensor *new_rows(const Builder *b, int32_t width)
+static void copy_into(Builder *b, const Tensor *in, const Tensor *out, int32_t first_column)
 {
-    return program_activation(b->model->program, b->placement.activation_dtype, width);
+    add_op(b, (Op){OP_COPY_ROWS, "join", .copy_rows = {in, out, .first_column = first_column}});
 }
 
-static void copy_into(const Builder *b, const Tensor *in, const Tensor *out, int32_t first_column)
-{
-    program_add(b->model->program, (Op){OP_COPY_ROWS, "join", .copy_rows = {in, out, .first_column = first_column}});
-}
-
-static Normed side_by_side(const Builder *b, const Tensor *left, const Tensor *right)
+static Normed side_by_side(Builder *b, const Tensor *left, const Tensor *right)
 {
     const Tensor *both = new_rows(b, left->columns + right->columns);
     copy_into(b, left, both, 0);
@@ -30,17 +25,7 @@ static Normed side_by_side(const Builder *b, const Tensor *left, const Tensor *r
     return (Normed){.values = both};
 }
 
-/* Its norm is finished, so that any op can read it. With no weight, `in` stands for the norm. */
-static Stream start_stream(const Builder *b, const Tensor *in, Norm norm)
-{
-    Program *program = b->model->program;
-    Normed normed = {norm.weight ? new_rows(b, in->columns) : NULL, .epsilon = norm.epsilon};
-    ResidualUpdate update = {program_activation(program, DTYPE_F32, in->columns), norm.weight, normed};
-    program_add(program, (Op){OP_ADD_NORM, "draft", .add_norm = {in, .starts_residual = true, .update = update}});
-    return (Stream){update.residual, norm.weight ? normed : (Normed){.values = in}};
-}
-
-static const Tensor *normed_by(const Builder *b, const Tensor *in, Norm norm)
+static const Tensor *normed_by(Builder *b, const Tensor *in, Norm norm)
 {
     return start_stream(b, in, norm).normed.values;
 }

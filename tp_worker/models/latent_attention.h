@@ -2,7 +2,7 @@
  * linear in one short latent. Only that is cached, beside one rotated key that the heads share. */
 #pragma once
 
-#include "tp_worker/models/builder.h"
+#include "tp_worker/models/layers.h"
 
 AttentionSpec latent_attention_spec(const Builder *b, const ModelConfig *config);
 

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "tp_worker/models/encoder_builder.h"
+#include "tp_worker/models/encoder_layers.h"
 
 static int32_t patch_width(const VisionConfig *vision)
 {
@@ -61,8 +61,8 @@ static const Tensor *patch_angles(Builder *b, const EncoderConfig *encoder)
                            {0, pairs, pairs},
                            TOWER_NOTE(b, axes),
                            1,
-                           program_activation(b->model->program, DTYPE_F32, head_width)};
-    program_add(b->model->program, (Op){OP_AXIS_ANGLES, "visual.angles", .axis_angles = angles});
+                           new_wide_rows(b, head_width)};
+    add_op(b, (Op){OP_AXIS_ANGLES, "visual.angles", .axis_angles = angles});
     return angles.out;
 }
 
@@ -79,7 +79,7 @@ static void add_finished(Builder *b, Stream *stream, const Tensor *addend, Norm 
     stream->normed = (Normed){.values = program_activation(b->model->program, addend->dtype, addend->columns),
                               .epsilon = norm.epsilon};
     AddNormOp sum = {addend, .update = {stream->residual, norm.weight, stream->normed}};
-    program_add(b->model->program, (Op){OP_ADD_NORM, b->scope, .add_norm = sum});
+    add_op(b, (Op){OP_ADD_NORM, b->scope, .add_norm = sum});
 }
 
 static void add_qwen_block(Builder *b, const EncoderConfig *encoder, int32_t layer, Stream *stream,
@@ -143,5 +143,5 @@ void vision_rotate_by_axes(Builder *b, const ModelConfig *config, const float *f
                              .scale = (float)config->rope.amplitude,
                              .out = angles};
     memcpy(rotation.sections, config->encoder.vision.text_sections, sizeof rotation.sections);
-    program_add(b->model->program, (Op){OP_AXIS_ANGLES, "axis_angles", .axis_angles = rotation});
+    add_op(b, (Op){OP_AXIS_ANGLES, "axis_angles", .axis_angles = rotation});
 }

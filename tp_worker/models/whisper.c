@@ -1,6 +1,6 @@
 #include "tp_worker/models/whisper.h"
 
-#include "tp_worker/models/encoder_builder.h"
+#include "tp_worker/models/encoder_layers.h"
 
 static const LayerNames NAMES = {.attention_norm = "self_attn_layer_norm",
                                  .query = "self_attn.q_proj",
@@ -15,7 +15,7 @@ static const LayerNames NAMES = {.attention_norm = "self_attn_layer_norm",
 static void store_kv(Builder *b, const StackConfig *stack, const Tensor *in, Indices places, const Tensor *pool)
 {
     StoreKvOp store = {in, stack->heads, stack->width / stack->heads, places, pool};
-    program_add(b->model->program, (Op){OP_STORE_KV, b->scope, .store_kv = store});
+    add_op(b, (Op){OP_STORE_KV, b->scope, .store_kv = store});
 }
 
 static void add_decoder_layer(Builder *b, const StackConfig *stack, Stream stream, const Tensor *pool)
@@ -36,7 +36,7 @@ static void add_decoder_layer(Builder *b, const StackConfig *stack, Stream strea
 static void record_decoder(Builder *b, const ModelConfig *config, const Tensor **pools)
 {
     const StackConfig *stack = &config->encoder.text;
-    program_add(b->model->program, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
+    add_op(b, (Op){.kind = OP_BEGIN_STEP, .label = "begin_step"});
     Vocabulary vocabulary =
         declare_vocabulary(b, "model.decoder.embed_tokens", config->ties_embeddings ? "proj_out" : NULL,
                            config->vocabulary_size, stack->width);
@@ -55,8 +55,7 @@ static void record_decoder(Builder *b, const ModelConfig *config, const Tensor *
     Stream last = {.residual = pool_rows(b, stream, POOLING_LAST, DTYPE_F32)};
     Normed hidden = {.values = norm_rows(b, stack, "model.decoder.layer_norm", last, false)};
     const Tensor *logits = project_wide(b, hidden, (Linear){.label = "proj_out", .weight = vocabulary.table});
-    program_add(b->model->program,
-                (Op){OP_SAMPLE, "sample", .sample = {.logits = logits, .vocabulary_size = config->vocabulary_size}});
+    add_op(b, (Op){OP_SAMPLE, "sample", .sample = {.logits = logits, .vocabulary_size = config->vocabulary_size}});
 }
 
 static const Tensor *convolve(Builder *b, const char *name, const Tensor *in, Indices taps, int32_t outputs)

@@ -1,7 +1,7 @@
-/* The words that encoders add to builder.h. They keep a model whole on each rank. */
+/* The words that encoders add to declare.h and layers.h. They keep a model whole on each rank. */
 #pragma once
 
-#include "tp_worker/models/builder.h"
+#include "tp_worker/models/layers.h"
 
 /* The names of a layer's weights. */
 typedef struct {
@@ -18,9 +18,6 @@ typedef struct {
 
 /* Gives the model's steps RowNotes. */
 void declare_row_notes(Builder *b);
-/* Where a weight is not stored under its name, the first `part` of that name may be stored as `stored`. */
-void declare_alias(Builder *b, const char *part, const char *stored);
-void declare_unused_prefix(Builder *b, const char *prefix);
 /* A table of `rows` rows, stored as NAME.weight. */
 const Tensor *declare_table(Builder *b, const char *name, int32_t rows, int32_t width);
 /* Both of its widths are padded. */
@@ -36,7 +33,6 @@ const Tensor *dense(Builder *b, const Tensor *in, Linear linear);
 const Tensor *activate(Builder *b, const Tensor *values, Nonlinearity function);
 /* Each row of the result is `count` rows of `from`. */
 const Tensor *take_rows(Builder *b, const Tensor *from, Indices indices, int32_t count, bool interleaves);
-Stream start_stream(Builder *b, const Tensor *rows, Norm next_norm);
 void add_rows(Builder *b, Stream stream, const Tensor *table, Indices indices);
 const Tensor *norm_rows(Builder *b, const StackConfig *stack, const char *name, Stream stream, bool replaces_stream);
 /* Begins the head. */

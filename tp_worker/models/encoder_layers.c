@@ -1,16 +1,11 @@
-#include "tp_worker/models/encoder_builder.h"
+#include "tp_worker/models/encoder_layers.h"
 
 #include <math.h>
 
-static void add_op(Builder *b, Op op)
+static void add_scoped_op(Builder *b, Op op)
 {
-    op.label = arena_format(&b->model->manifest.arena, "%s%s", b->scope, op.label);
-    program_add(b->model->program, op);
-}
-
-static const Tensor *new_rows(Builder *b, int32_t width)
-{
-    return program_activation(b->model->program, b->placement.activation_dtype, width);
+    op.label = builder_name(b, op.label, "");
+    add_op(b, op);
 }
 
 static IndexTable *new_notes(Builder *b, size_t note_bytes)
@@ -23,16 +18,6 @@ static IndexTable *new_notes(Builder *b, size_t note_bytes)
 void declare_row_notes(Builder *b)
 {
     b->model->inputs.notes = new_notes(b, sizeof(RowNote));
-}
-
-void declare_alias(Builder *b, const char *part, const char *stored)
-{
-    array_push(&b->model->manifest.aliases, (NameAlias){part, stored});
-}
-
-void declare_unused_prefix(Builder *b, const char *prefix)
-{
-    array_push(&b->model->manifest.unused_prefixes, prefix);
 }
 
 const Tensor *declare_table(Builder *b, const char *name, int32_t rows, int32_t width)
@@ -98,29 +83,21 @@ const Tensor *dense(Builder *b, const Tensor *in, Linear linear)
 
 const Tensor *activate(Builder *b, const Tensor *values, Nonlinearity function)
 {
-    add_op(b, (Op){OP_ACTIVATE, "activate", .activate = {values, function}});
+    add_scoped_op(b, (Op){OP_ACTIVATE, "activate", .activate = {values, function}});
     return values;
 }
 
 const Tensor *take_rows(Builder *b, const Tensor *from, Indices indices, int32_t count, bool interleaves)
 {
     const Tensor *out = new_rows(b, count * from->columns);
-    add_op(b, (Op){OP_TAKE_ROWS, "take_rows", .take_rows = {from, indices, interleaves, TAKE_STORE, out}});
+    add_scoped_op(b, (Op){OP_TAKE_ROWS, "take_rows", .take_rows = {from, indices, interleaves, TAKE_STORE, out}});
     return out;
-}
-
-Stream start_stream(Builder *b, const Tensor *rows, Norm next_norm)
-{
-    Stream stream = {.residual = program_activation(b->model->program, DTYPE_F32, rows->columns)};
-    if (next_norm.weight)
-        stream.normed = (Normed){.values = new_rows(b, rows->columns), .epsilon = next_norm.epsilon};
-    add_op(b, (Op){OP_ADD_NORM, "start", .add_norm = {rows, true, {stream.residual, next_norm.weight, stream.normed}}});
-    return stream;
 }
 
 void add_rows(Builder *b, Stream stream, const Tensor *table, Indices indices)
 {
-    add_op(b, (Op){OP_TAKE_ROWS, "add_rows", .take_rows = {table, indices, .mode = TAKE_ADD, .out = stream.residual}});
+    add_scoped_op(
+        b, (Op){OP_TAKE_ROWS, "add_rows", .take_rows = {table, indices, .mode = TAKE_ADD, .out = stream.residual}});
 }
 
 const Tensor *norm_rows(Builder *b, const StackConfig *stack, const char *name, Stream stream, bool replaces_stream)
@@ -129,7 +106,7 @@ const Tensor *norm_rows(Builder *b, const StackConfig *stack, const char *name, 
     const Tensor *weight = declare_wide_vector(b, arena_format(arena, "%s.weight", name), share_all(stack->width));
     const Tensor *bias = declare_wide_vector(b, arena_format(arena, "%s.bias", name), share_all(stack->width));
     LayerNormOp norm = {stream.residual, weight, bias, stack->norm_epsilon, replaces_stream, new_rows(b, stack->width)};
-    add_op(b, (Op){OP_LAYER_NORM, name, .layer_norm = norm});
+    add_scoped_op(b, (Op){OP_LAYER_NORM, name, .layer_norm = norm});
     return norm.out;
 }
 
@@ -137,7 +114,7 @@ const Tensor *pool_rows(Builder *b, Stream stream, Pooling pooling, DType dtype)
 {
     program_begin_head(b->model->program, b->placement.limits.logit_rows);
     const Tensor *out = program_activation(b->model->program, dtype, stream.residual->columns);
-    add_op(b, (Op){OP_POOL, "pool", .pool = {stream.residual, pooling, ROW_NOTE(b, keys), out}});
+    add_scoped_op(b, (Op){OP_POOL, "pool", .pool = {stream.residual, pooling, ROW_NOTE(b, keys), out}});
     return out;
 }
 
@@ -160,7 +137,7 @@ const Tensor *attend_range(Builder *b, const StackConfig *stack, RangeAttentionO
     attention.head_width = stack->width / stack->heads;
     attention.scale = 1 / sqrtf((float)attention.head_width);
     attention.out = new_rows(b, stack->width);
-    add_op(b, (Op){OP_RANGE_ATTENTION, "attention", .range_attention = attention});
+    add_scoped_op(b, (Op){OP_RANGE_ATTENTION, "attention", .range_attention = attention});
     return attention.out;
 }
 
