@@ -135,6 +135,11 @@ void program_keep(Program *program, const Tensor *activation)
     buffer->last_op = NEVER;
 }
 
+OpList program_ops(const Program *program)
+{
+    return (OpList){program->ops.items, program->ops.count};
+}
+
 OpList program_forward(const Program *program)
 {
     return (OpList){program->ops.items, MIN(program->first_head_op, program->ops.count)};

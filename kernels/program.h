@@ -28,6 +28,7 @@ void program_keep(Program *program, const Tensor *activation);
 /* Valid until the next op is added. */
 OpList program_forward(const Program *program);
 OpList program_head(const Program *program);
+OpList program_ops(const Program *program); /* both */
 
 /* Once all ops are added: copies the forward pass twice, for steps that are split in two. Each half takes up to half
  * of the rows, rounded up, and shares no activation's memory with the other. The head finds the second half's rows

@@ -5,67 +5,12 @@
 #include "common/arithmetic.h"
 #include "common/clock.h"
 #include "common/fingerprint.h"
+#include "tp_worker/dealer.h"
 #include "tp_worker/digest.h"
 
 enum {
     DEFAULT_GRAPH_ROWS = 256,
 };
-
-static bool is_choice(const char *flag, const char *choice)
-{
-    return flag && strcmp(flag, choice) == 0;
-}
-
-static bool is_given(const char *flag)
-{
-    return flag && !is_choice(flag, "auto");
-}
-
-bool rank_read_config(ModelConfig *config, const Options *options, const char *model_folder, Error *error)
-{
-    if (!model_config_load(config, model_folder, options, error) ||
-        !model_check_split(config, options->tp_size, options_shard_count(options), error))
-        return false;
-    if (is_given(options->kv_cache_dtype) && !dtype_is_fp8(config->quantization.kv_dtype) &&
-        config->dtype != DTYPE_BF16)
-        return error_set(
-            error, ERROR_UNSUPPORTED,
-            "--kv-cache-dtype %s needs --dtype bfloat16: a 16-bit KV cache has the model's type, which is %s.",
-            options->kv_cache_dtype, dtype_name(config->dtype));
-    return true;
-}
-
-DType rank_gpu_dtype(const ModelConfig *config, const Options *options)
-{
-    return config->dtype == DTYPE_F32 && !is_given(options->dtype) ? DTYPE_BF16 : config->dtype;
-}
-
-Backend *rank_open_backend(ModelConfig *config, const Options *options, const Topology *topology, Peers *peers,
-                           Error *error)
-{
-    BackendConfig wanted = {.dtype = config->dtype,
-                            .device_index = topology->device_index,
-                            .device_shares = topology->device_shares,
-                            .thread_count = topology->thread_count,
-                            .attention_backend = options->attention_backend,
-                            .prefill_attention_backend = options->prefill_attention_backend,
-                            .decode_attention_backend = options->decode_attention_backend,
-                            .deterministic = options->enable_deterministic_inference,
-                            .quantizes_activations = config->quantization.quantizes_activations,
-                            .peers = peers,
-                            .shard_count = options_shard_count(options),
-                            .splits_steps = options->enable_two_batch_overlap,
-                            .join_timeout_seconds = options->dist_timeout};
-    Backend *backend = backend_open(options->device, &wanted, error);
-    if (!backend || config->dtype == rank_gpu_dtype(config, options) || is_choice(backend->info.kind, "cpu"))
-        return backend;
-
-    if (topology->rank == 0)
-        log_info("Serving this float32 checkpoint in bfloat16, which is what a GPU is fast at.");
-    backend->destroy(backend);
-    wanted.dtype = config->dtype = DTYPE_BF16;
-    return backend_open(options->device, &wanted, error);
-}
 
 static size_t weight_bytes(const Rank *rank)
 {
@@ -107,7 +52,7 @@ static bool open_checkpoint(Rank *rank, Error *error)
 {
     if (!drafter_open_checkpoint(&rank->speculator.drafter, error))
         return false;
-    if (is_choice(rank->policy.options->load_format, "dummy"))
+    if (strcmp(rank->policy.options->load_format, "dummy") == 0)
         return true;
     rank->checkpoint = checkpoint_open_and_adopt(rank->policy.topology->model_folder, &rank->model.manifest,
                                                  rank->policy.topology->rank == 0, error);
@@ -168,24 +113,19 @@ static bool take_working_memory(Rank *rank, Error *error)
     return true;
 }
 
-/* Takes over `ops`, which are on the heap. */
-static OpList append_program(OpList ops, const Program *program)
-{
-    size_t count = program_forward(program).count + program_head(program).count;
-    Op *all = memory_resize((Op *)ops.items, ops.count + count, sizeof(Op));
-    memcpy(all + ops.count, program_forward(program).items, count * sizeof(Op));
-    return (OpList){all, ops.count + count};
-}
-
 static bool prepare_backend(Rank *rank, Error *error)
 {
     const Program *program = rank->model.program;
-    OpList after_forward = drafter_append_ops(&rank->speculator.drafter, program_head(program));
-    if (rank->model.inputs.tower)
-        after_forward = append_program(after_forward, rank->model.inputs.tower);
-    bool ok = rank->backend->prepare(rank->backend, program_forward(program), after_forward,
+    const Program *draft = rank->speculator.drafter.draft.model.program, *tower = rank->model.inputs.tower;
+    OpList parts[] = {program_head(program), draft ? program_ops(draft) : (OpList){0},
+                      tower ? program_ops(tower) : (OpList){0}};
+    ARRAY(Op) others = {0};
+    for (const OpList *part = parts; part < parts + COUNT_OF(parts); part++)
+        for (size_t i = 0; i < part->count; i++)
+            array_push(&others, part->items[i]);
+    bool ok = rank->backend->prepare(rank->backend, program_forward(program), (OpList){others.items, others.count},
                                      &rank->buffers.batch.limits, error);
-    free((Op *)after_forward.items);
+    free(others.items);
     return ok;
 }
 
@@ -201,14 +141,12 @@ bool rank_open(Rank *rank, const ModelConfig *config, Backend *backend, const Op
            memory_plan_pages(&rank->policy, limits, &rank->use, &rank->page_count, error);
 }
 
-static char *lay_out_pools(Tensor *const *pools, size_t count, int32_t page_count, char *next)
+static void lay_out_pools(Tensor *const *pools, size_t count, int32_t page_count, Dealer *dealer)
 {
     for (size_t i = 0; i < count; i++) {
         pools[i]->rows = page_count;
-        pools[i]->data = next;
-        next += ROUND_UP(tensor_bytes(pools[i]), TENSOR_ALIGNMENT);
+        deal_tensor(dealer, pools[i]);
     }
-    return next;
 }
 
 int32_t rank_window_page_count(const Rank *rank)
@@ -216,18 +154,24 @@ int32_t rank_window_page_count(const Rank *rank)
     return memory_plan_window_pages(&rank->policy, &rank->buffers.batch.limits, rank->page_count);
 }
 
+static size_t lay_out_kv(Rank *rank, void *block)
+{
+    Dealer dealer = {block, 0};
+    const Model *model = &rank->model;
+    StepBuffers *buffers = &rank->buffers;
+    lay_out_pools(model->kv_pools.items, model->kv_pools.count, rank->page_count, &dealer);
+    lay_out_pools(model->window_pools.items, model->window_pools.count, rank_window_page_count(rank), &dealer);
+    buffers->batch.kv_tokens = buffers->second_batch.kv_tokens =
+        deal(&dealer, rank->page_count, buffers->batch.limits.page_tokens * sizeof(int32_t));
+    return dealer.used_bytes;
+}
+
 static bool make_pool(Rank *rank, Error *error)
 {
-    const Model *model = &rank->model;
-    size_t layer_count = model->kv_pools.count + model->window_pools.count;
-    size_t bytes = memory_plan_pool_bytes(&rank->policy, &rank->buffers.batch.limits, &rank->use, rank->page_count) +
-                   layer_count * TENSOR_ALIGNMENT;
-    char *next = rank->pool_block = allocate_block(rank, bytes, error);
-    if (!next)
+    rank->pool_block = allocate_block(rank, lay_out_kv(rank, NULL), error);
+    if (!rank->pool_block)
         return error_prefix(error, "The KV cache does not fit (lower --mem-fraction-static)");
-    next = lay_out_pools(model->kv_pools.items, model->kv_pools.count, rank->page_count, next);
-    next = lay_out_pools(model->window_pools.items, model->window_pools.count, rank_window_page_count(rank), next);
-    rank->buffers.batch.kv_tokens = rank->buffers.second_batch.kv_tokens = (int32_t *)next;
+    lay_out_kv(rank, rank->pool_block);
     return true;
 }
 

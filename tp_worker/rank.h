@@ -8,6 +8,7 @@
 #include "tp_worker/feed/feeder.h"
 #include "tp_worker/memory_plan.h"
 #include "tp_worker/models/model.h"
+#include "tp_worker/rank_config.h"
 #include "tp_worker/speculate/speculator.h"
 #include "tp_worker/step/buffers.h"
 #include "tp_worker/weights/loader.h"
@@ -34,12 +35,6 @@ typedef struct {
     Loader *loader;
     int64_t load_start_ns;
 } Rank;
-
-/* Reads the model's configuration, and checks it against the flags. */
-bool rank_read_config(ModelConfig *config, const Options *options, const char *model_folder, Error *error);
-DType rank_gpu_dtype(const ModelConfig *config, const Options *options);
-Backend *rank_open_backend(ModelConfig *config, const Options *options, const Topology *topology, Peers *peers,
-                           Error *error);
 
 /* The first part of rank_open, which needs no backend: given `config`, `policy` and `use.total_bytes`, records the
  * model and works out the memory that it will take. */

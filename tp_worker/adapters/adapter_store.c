@@ -8,7 +8,7 @@
 #include "common/lora_options.h"
 #include "tp_worker/adapters/adapter_image.h"
 #include "tp_worker/adapters/peft_config.h"
-#include "tp_worker/upkeep/errand.h"
+#include "tp_worker/errand.h"
 
 enum {
     DEFAULT_RANK_MAX = 64,

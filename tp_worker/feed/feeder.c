@@ -2,6 +2,7 @@
 
 #include "common/arithmetic.h"
 #include "common/limits.h"
+#include "tp_worker/dealer.h"
 #include "tp_worker/feed/row_notes.h"
 #include "tp_worker/feed/tower_input.h"
 
@@ -14,7 +15,8 @@ struct Feeder {
     const ModelInputs *inputs;
     const EncoderConfig *config;
     BatchLimits limits;
-    size_t tower_bytes;
+    size_t tower_bytes; /* of its activations */
+    size_t device_bytes;
     Backend *backend;
     const Batch *batch;
     FeederStaging staging;
@@ -26,6 +28,39 @@ struct Feeder {
     const Pb__Media *held;
 };
 
+/* Setting up */
+
+static size_t lay_out_device(const Feeder *feeder, void *block)
+{
+    Dealer dealer = {block, 0};
+    const ModelInputs *inputs = feeder->inputs;
+    inputs->notes->data = deal(&dealer, feeder->limits.rows, sizeof(RowNote));
+    if (inputs->media_rows)
+        deal_tensor(&dealer, inputs->media_rows);
+    if (inputs->tower) {
+        deal_tensor(&dealer, inputs->tower_input);
+        inputs->tower_notes->data = deal(&dealer, inputs->tower_input->rows, sizeof(TowerNote));
+        void *activations = deal(&dealer, feeder->tower_bytes, 1);
+        if (activations)
+            program_bind(inputs->tower, activations);
+    }
+    return dealer.used_bytes;
+}
+
+static size_t lay_out_host(Feeder *feeder, void *block)
+{
+    Dealer dealer = {block, 0};
+    for (int32_t i = 0; i < STEPS_IN_FLIGHT_MAX; i++)
+        feeder->staging.notes[i] = deal(&dealer, feeder->limits.rows, sizeof(RowNote));
+    if (feeder->inputs->tower) {
+        TowerStaging *tower = &feeder->staging.tower;
+        tower->input = *feeder->inputs->tower_input;
+        deal_tensor(&dealer, &tower->input);
+        tower->notes = deal(&dealer, tower->input.rows, sizeof(TowerNote));
+    }
+    return dealer.used_bytes;
+}
+
 Feeder *feeder_create(const Model *model, const ModelConfig *config, const BatchLimits *limits)
 {
     if (!model->inputs.notes)
@@ -36,6 +71,7 @@ Feeder *feeder_create(const Model *model, const ModelConfig *config, const Batch
                        .limits = *limits,
                        .tower_bytes = model->inputs.tower ? program_plan(model->inputs.tower) : 0,
                        .slots = NEW_ARRAY(SlotMedia, limits->slots)};
+    feeder->device_bytes = lay_out_device(feeder, NULL);
     return feeder;
 }
 
@@ -49,58 +85,21 @@ void feeder_destroy(Feeder *feeder)
     free(feeder);
 }
 
-/* Memory */
-
-static size_t aligned_bytes(const Tensor *optional)
-{
-    return optional ? ROUND_UP(tensor_bytes(optional), TENSOR_ALIGNMENT) : 0;
-}
-
-static size_t notes_bytes(const Feeder *feeder)
-{
-    return ROUND_UP(feeder->limits.rows * sizeof(RowNote), TENSOR_ALIGNMENT);
-}
-
-/* The input, and then the notes. */
-static size_t tower_input_bytes(const Feeder *feeder)
-{
-    const Tensor *input = feeder->inputs->tower_input;
-    return input ? aligned_bytes(input) + input->rows * sizeof(TowerNote) : 0;
-}
-
 size_t feeder_device_bytes(const Feeder *feeder)
 {
-    return notes_bytes(feeder) + aligned_bytes(feeder->inputs->media_rows) + feeder->tower_bytes +
-           tower_input_bytes(feeder);
+    return feeder->device_bytes;
 }
 
 bool feeder_allocate(Feeder *feeder, Backend *backend, const Batch *batch, Error *error)
 {
-    const ModelInputs *inputs = feeder->inputs;
-    size_t staging_bytes = STEPS_IN_FLIGHT_MAX * notes_bytes(feeder) + tower_input_bytes(feeder);
-    char *device = backend->allocate(backend, feeder_device_bytes(feeder), error);
-    char *host = device ? backend->allocate_staging(backend, staging_bytes, error) : NULL;
+    void *device = backend->allocate(backend, feeder->device_bytes, error);
+    void *host = device ? backend->allocate_staging(backend, lay_out_host(feeder, NULL), error) : NULL;
     if (!host)
         return false;
     feeder->backend = backend;
     feeder->batch = batch;
-    for (int32_t i = 0; i < STEPS_IN_FLIGHT_MAX; i++, host += notes_bytes(feeder))
-        feeder->staging.notes[i] = (RowNote *)host;
-    inputs->notes->data = (const int32_t *)device;
-    device += notes_bytes(feeder);
-    if (inputs->media_rows)
-        inputs->media_rows->data = device;
-    device += aligned_bytes(inputs->media_rows);
-    if (!inputs->tower)
-        return true;
-
-    program_bind(inputs->tower, device);
-    device += feeder->tower_bytes;
-    Tensor *input = inputs->tower_input;
-    feeder->staging.tower = (TowerStaging){*input, (TowerNote *)(host + aligned_bytes(input))};
-    feeder->staging.tower.input.data = host;
-    input->data = device;
-    inputs->tower_notes->data = (const int32_t *)(device + aligned_bytes(input));
+    lay_out_device(feeder, device);
+    lay_out_host(feeder, host);
     return true;
 }
 

@@ -1,7 +1,7 @@
 #include "tp_worker/models/adapter_sites.h"
 
-#include "common/arithmetic.h"
 #include "common/lora_options.h"
+#include "tp_worker/dealer.h"
 
 static const Tensor *record_plan(const AdapterSites *sites, Program *program, const Tensor *slot_adapters,
                                  const Tensor *marks)
@@ -88,25 +88,22 @@ bool adapter_sites_record(AdapterSites *sites, Manifest *manifest, Program *prog
     return true;
 }
 
-static size_t aligned_bytes(const Tensor *tensor)
+static size_t lay_out(const AdapterSites *sites, void *block)
 {
-    return ROUND_UP(tensor_bytes(tensor), TENSOR_ALIGNMENT);
+    Dealer dealer = {block, 0};
+    if (sites->slot_adapters)
+        deal_tensor(&dealer, sites->slot_adapters);
+    for (size_t i = 0; i < sites->sites.count; i++)
+        deal_tensor(&dealer, sites->sites.items[i].slots);
+    return dealer.used_bytes;
 }
 
 size_t adapter_sites_bytes(const AdapterSites *sites)
 {
-    size_t bytes = sites->slot_adapters ? aligned_bytes(sites->slot_adapters) : 0;
-    for (size_t i = 0; i < sites->sites.count; i++)
-        bytes += aligned_bytes(sites->sites.items[i].slots);
-    return bytes;
+    return lay_out(sites, NULL);
 }
 
 void adapter_sites_bind(const AdapterSites *sites, char *block)
 {
-    sites->slot_adapters->data = block;
-    block += aligned_bytes(sites->slot_adapters);
-    for (size_t i = 0; i < sites->sites.count; i++) {
-        sites->sites.items[i].slots->data = block;
-        block += aligned_bytes(sites->sites.items[i].slots);
-    }
+    lay_out(sites, block);
 }

@@ -3,7 +3,7 @@
 #include "common/arithmetic.h"
 #include "common/json.h"
 #include "tp_worker/speculate/token_map.h"
-#include "tp_worker/weights/checkpoint.h"
+#include "tp_worker/weights/catalog.h"
 
 /* Draft heads name architectures of their own, which differ from one trainer to the next. Their model_type is enough.
  */
@@ -115,20 +115,20 @@ static bool read_offsets(DraftConfig *config, const StoredTensor *d2t, int32_t v
 
 /* The names of a head's tensors */
 
-static bool holds(const Checkpoint *checkpoint, const char *prefix, const char *name)
+static bool holds(const Catalog *catalog, const char *prefix, const char *name)
 {
     char *whole = string_format("%s%s", prefix, name);
-    bool is_held = checkpoint_find(checkpoint, whole) != NULL;
+    bool is_held = catalog_find(catalog, whole) != NULL;
     free(whole);
     return is_held;
 }
 
-static bool read_layout(DraftConfig *config, const Checkpoint *checkpoint, const ModelConfig *target, Error *error)
+static bool read_layout(DraftConfig *config, const Catalog *catalog, const ModelConfig *target, Error *error)
 {
-    const char *prefix = config->prefix = holds(checkpoint, "model.", "fc.weight") ? "model." : "";
-    bool is_midlayer = holds(checkpoint, prefix, "midlayer.hidden_norm.weight");
-    bool is_eagle3 = is_midlayer || holds(checkpoint, prefix, "layers.0.hidden_norm.weight");
-    if (!holds(checkpoint, prefix, "fc.weight"))
+    const char *prefix = config->prefix = holds(catalog, "model.", "fc.weight") ? "model." : "";
+    bool is_midlayer = holds(catalog, prefix, "midlayer.hidden_norm.weight");
+    bool is_eagle3 = is_midlayer || holds(catalog, prefix, "layers.0.hidden_norm.weight");
+    if (!holds(catalog, prefix, "fc.weight"))
         return error_set(error, ERROR_BAD_REQUEST,
                          "%s holds no EAGLE head (fc.weight). A whole model drafts with --speculative-algorithm "
                          "STANDALONE.",
@@ -137,15 +137,15 @@ static bool read_layout(DraftConfig *config, const Checkpoint *checkpoint, const
         return error_set(error, ERROR_BAD_REQUEST, "%s holds a head for --speculative-algorithm %s.", config->folder,
                          is_eagle3 ? "EAGLE3" : "EAGLE");
     config->layer_prefix = is_midlayer ? "midlayer." : NULL;
-    config->has_fusion_bias = holds(checkpoint, prefix, "fc.bias");
+    config->has_fusion_bias = holds(catalog, prefix, "fc.bias");
     if (!is_eagle3)
         return true;
 
-    config->has_own_embedding |= holds(checkpoint, prefix, "embed_tokens.weight");
-    const StoredTensor *d2t = checkpoint_find(checkpoint, "d2t");
-    config->has_own_head = d2t || holds(checkpoint, "", "lm_head.weight");
+    config->has_own_embedding |= holds(catalog, prefix, "embed_tokens.weight");
+    const StoredTensor **d2t = catalog_find(catalog, "d2t");
+    config->has_own_head = d2t || holds(catalog, "", "lm_head.weight");
     if (d2t)
-        return read_offsets(config, d2t, target->vocabulary_size, error);
+        return read_offsets(config, *d2t, target->vocabulary_size, error);
     return config->logit_count == MIN(config->model.vocabulary_size, target->vocabulary_size) ||
            error_set(error, ERROR_BAD_REQUEST, "%s has a draft_vocab_size, but no tensor d2t.", config->folder);
 }
@@ -157,9 +157,9 @@ static bool read_head(DraftConfig *config, const ModelConfig *target, Error *err
         return false;
     if (config->is_dummy)
         return true;
-    Checkpoint *checkpoint = checkpoint_list(config->folder, error);
-    bool ok = checkpoint && read_layout(config, checkpoint, target, error);
-    checkpoint_close(checkpoint);
+    Catalog catalog;
+    bool ok = catalog_read(&catalog, config->folder, error) && read_layout(config, &catalog, target, error);
+    catalog_release(&catalog);
     return ok;
 }
 

@@ -1,7 +1,7 @@
 #include "tp_worker/speculate/drafter.h"
 
+#include "tp_worker/dealer.h"
 #include "tp_worker/digest.h"
-#include "tp_worker/step/dealer.h"
 
 enum {
     LOADING_CORES = 4,
@@ -31,7 +31,7 @@ static size_t lay_out(Drafter *drafter, void *block)
     batch->row_position = deal(&dealer, limits->rows, sizeof(int32_t));
     batch->row_kv_index = deal(&dealer, limits->rows, sizeof(int32_t));
     batch->row_path = drafter->table->branches > 1 ? deal(&dealer, limits->rows, sizeof(uint64_t)) : NULL;
-    drafter->draft.states->data = deal(&dealer, tensor_bytes(drafter->draft.states), 1);
+    deal_tensor(&dealer, drafter->draft.states);
     size_t mapped_tokens = drafter->config.token_map.count;
     drafter->table->token_map = mapped_tokens ? deal(&dealer, mapped_tokens, sizeof(int32_t)) : NULL;
     return dealer.used_bytes;
@@ -55,18 +55,6 @@ bool drafter_open_checkpoint(Drafter *drafter, Error *error)
         return true;
     drafter->checkpoint = checkpoint_open_and_adopt(drafter->config.folder, &model->manifest, false, error);
     return drafter->checkpoint || error_prefix(error, "The draft model");
-}
-
-OpList drafter_append_ops(const Drafter *drafter, OpList ops)
-{
-    const Program *program = drafter->draft.model.program;
-    OpList parts[] = {ops, program ? program_forward(program) : (OpList){0},
-                      program ? program_head(program) : (OpList){0}};
-    ARRAY(Op) all = {0};
-    for (const OpList *part = parts; part < parts + COUNT_OF(parts); part++)
-        for (size_t i = 0; i < part->count; i++)
-            array_push(&all, part->items[i]);
-    return (OpList){all.items, all.count};
 }
 
 uint64_t drafter_add_to_digest(const Drafter *drafter, uint64_t digest)

@@ -28,10 +28,8 @@ bool drafter_start(Drafter *drafter, const DraftSource *source, GuessTable *tabl
                    Error *error);
 /* Adds the draft's KV pools to the target's. */
 void drafter_record(Drafter *drafter, Model *target, const ModelPlacement *placement);
-/* This and the next two also take an empty drafter. */
+/* This and the next also take an empty drafter. */
 bool drafter_open_checkpoint(Drafter *drafter, Error *error);
-/* A copy of `ops`, followed by any that the draft has recorded. The caller frees it. */
-OpList drafter_append_ops(const Drafter *drafter, OpList ops);
 uint64_t drafter_add_to_digest(const Drafter *drafter, uint64_t digest);
 /* Also starts to load the weights. */
 bool drafter_allocate(Drafter *drafter, Backend *backend, const Batch *target, Error *error);

@@ -3,7 +3,7 @@
 #include <sched.h>
 
 #include "common/arithmetic.h"
-#include "tp_worker/step/dealer.h"
+#include "tp_worker/dealer.h"
 
 enum {
     GUESSES_FENCE = 2 * STEPS_IN_FLIGHT_MAX, /* the first after the runner's */

@@ -1,7 +1,7 @@
 #include "tp_worker/step/buffers.h"
 
 #include "common/arithmetic.h"
-#include "tp_worker/step/dealer.h"
+#include "tp_worker/dealer.h"
 #include "tp_worker/step/readout.h"
 
 static size_t input_capacity(const BatchLimits *limits)

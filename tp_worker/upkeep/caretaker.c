@@ -1,6 +1,6 @@
 #include "tp_worker/upkeep/caretaker.h"
 
-#include "tp_worker/upkeep/errand.h"
+#include "tp_worker/errand.h"
 #include "tp_worker/upkeep/weight_keeper.h"
 
 struct Caretaker {

@@ -5,10 +5,10 @@
 
 #include "common/arithmetic.h"
 #include "common/cgroup.h"
-#include "tp_worker/upkeep/errand.h"
+#include "tp_worker/errand.h"
 
 enum {
-    CARRIERS_MAX = 8, /* one thread cannot copy within the host as fast as a GPU takes the bytes */
+    UPLOADERS_MAX = 8, /* one thread cannot copy within the host as fast as a GPU takes the bytes */
     PIECE_BYTES = 8 << 20,
 };
 
@@ -87,17 +87,17 @@ typedef struct {
     atomic_size_t *next_offset;
     char *staging;
     Errand errand;
-} Carrier;
+} Uploader;
 
-static bool carry_pieces(void *context, Error *error)
+static bool upload_pieces(void *context, Error *error)
 {
-    const Carrier *carrier = context;
-    const WeightImage *image = carrier->image;
-    Backend *backend = carrier->rank->backend;
-    for (size_t offset; (offset = atomic_fetch_add(carrier->next_offset, PIECE_BYTES)) < image->size;) {
+    const Uploader *uploader = context;
+    const WeightImage *image = uploader->image;
+    Backend *backend = uploader->rank->backend;
+    for (size_t offset; (offset = atomic_fetch_add(uploader->next_offset, PIECE_BYTES)) < image->size;) {
         size_t bytes = MIN(image->size - offset, PIECE_BYTES);
-        memcpy(carrier->staging, image->bytes + offset, bytes);
-        if (!backend->store(backend, carrier->rank->weight_block + offset, carrier->staging, bytes, error))
+        memcpy(uploader->staging, image->bytes + offset, bytes);
+        if (!backend->store(backend, uploader->rank->weight_block + offset, uploader->staging, bytes, error))
             return false;
     }
     return true;
@@ -106,19 +106,19 @@ static bool carry_pieces(void *context, Error *error)
 bool weight_image_upload(const WeightImage *image, const Rank *rank, Error *error)
 {
     Backend *backend = rank->backend;
-    size_t count = MIN(DIVIDE_UP(image->size, PIECE_BYTES), (size_t)MIN(rank_loading_cores(rank), CARRIERS_MAX));
+    size_t count = MIN(DIVIDE_UP(image->size, PIECE_BYTES), (size_t)MIN(rank_loading_cores(rank), UPLOADERS_MAX));
     char *staging = backend->allocate_staging(backend, count * PIECE_BYTES, error);
     if (!staging)
         return false;
     atomic_size_t next_offset = 0;
-    Carrier carriers[CARRIERS_MAX];
+    Uploader uploaders[UPLOADERS_MAX];
     for (size_t i = 0; i < count; i++) {
-        carriers[i] = (Carrier){image, rank, &next_offset, .staging = staging + i * PIECE_BYTES};
-        errand_start(&carriers[i].errand, carry_pieces, &carriers[i]);
+        uploaders[i] = (Uploader){image, rank, &next_offset, .staging = staging + i * PIECE_BYTES};
+        errand_start(&uploaders[i].errand, upload_pieces, &uploaders[i]);
     }
     bool ok = true;
     for (size_t i = 0; i < count; i++)
-        ok &= errand_finish(&carriers[i].errand, error);
+        ok &= errand_finish(&uploaders[i].errand, error);
     backend->release(backend, staging);
     return ok;
 }

@@ -1,154 +1,34 @@
 #include "tp_worker/weights/checkpoint.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <math.h>
 
-#include "common/file.h"
-#include "common/json.h"
 #include "common/log.h"
+#include "tp_worker/weights/catalog.h"
 #include "tp_worker/weights/formats.h"
 
-typedef struct {
-    const StoredTensor *tensor;
-    bool is_wanted;
-} Entry;
-
 struct Checkpoint {
-    ARRAY(SafetensorsFile *) files;
-    ARRAY(Entry) entries;     /* sorted by name */
+    Catalog catalog;
+    bool *is_wanted;          /* for each of its tensors */
     const Manifest *manifest; /* while it is being matched */
     const StoredTensor **sources;
     PackedMatrix *packed_sources;
 };
 
-/* A tensor that `weight_map` places in another file is a stale copy. */
-static bool add_file(Checkpoint *checkpoint, const char *folder, const char *name, const Json *weight_map, Error *error)
-{
-    char *path = string_format("%s/%s", folder, name);
-    bool is_open = false;
-    for (size_t i = 0; i < checkpoint->files.count; i++)
-        is_open |= strcmp(checkpoint->files.items[i]->path, path) == 0;
-    SafetensorsFile *file = is_open ? NULL : safetensors_open(path, error);
-    free(path);
-    if (!file)
-        return is_open;
-    array_push(&checkpoint->files, file);
-    for (size_t i = 0; i < file->tensor_count; i++) {
-        const Json *home = json_get(weight_map, file->tensors[i].name);
-        if (!home || text_is(json_text(home), name))
-            array_push(&checkpoint->entries, (Entry){.tensor = &file->tensors[i]});
-    }
-    return true;
-}
-
-static bool add_mapped_files(Checkpoint *checkpoint, const char *folder, const Json *weight_map, Error *error)
-{
-    if (json_kind(weight_map) != JSON_OBJECT)
-        return error_set(error, ERROR_BAD_REQUEST, "The safetensors index of %s has no weight_map.", folder);
-    for (JsonMember member = {0}; json_next_member(weight_map, &member);) {
-        Text name = json_text(member.value);
-        if (name.length == 0 || name.bytes[0] == '/' || strstr(name.bytes, "../"))
-            return error_set(error, ERROR_BAD_REQUEST,
-                             "The safetensors index of %s places %s in \"%.*s\", which is not a file of that folder.",
-                             folder, member.key, TEXT_ARGUMENTS(name));
-        if (!add_file(checkpoint, folder, name.bytes, weight_map, error))
-            return false;
-    }
-    return true;
-}
-
-static bool add_listed_files(Checkpoint *checkpoint, const char *folder, Error *error)
-{
-    static const char *const PATTERNS[] = {"model.safetensors", "model*.safetensors", "*.safetensors"};
-    struct dirent **names;
-    int count = scandir(folder, &names, NULL, alphasort);
-    if (count < 0)
-        return error_set(error, ERROR_SYSTEM, "Cannot list %s: %s.", folder, strerror(errno));
-    bool ok = true;
-    for (size_t pattern = 0; ok && pattern < COUNT_OF(PATTERNS) && checkpoint->files.count == 0; pattern++)
-        for (int i = 0; ok && i < count; i++)
-            if (fnmatch(PATTERNS[pattern], names[i]->d_name, FNM_PERIOD) == 0)
-                ok = add_file(checkpoint, folder, names[i]->d_name, NULL, error);
-    for (int i = 0; i < count; i++)
-        free(names[i]);
-    free(names);
-    if (ok && checkpoint->files.count == 0)
-        return error_set(error, ERROR_NOT_FOUND,
-                         "%s holds no .safetensors file. Other formats (.bin, .pt, .gguf) are not read; "
-                         "--load-format dummy serves random weights.",
-                         folder);
-    return ok;
-}
-
-static bool add_files(Checkpoint *checkpoint, const char *folder, Error *error)
-{
-    char *index_path = string_format("%s/model.safetensors.index.json", folder);
-    Json *index = NULL;
-    bool ok = file_exists(index_path) ? json_parse_file(index_path, &index, error) &&
-                                            add_mapped_files(checkpoint, folder, json_get(index, "weight_map"), error)
-                                      : add_listed_files(checkpoint, folder, error);
-    json_release(index);
-    free(index_path);
-    return ok;
-}
-
-static int compare_name_with_entry(const void *name, const void *entry)
-{
-    return strcmp(name, ((const Entry *)entry)->tensor->name);
-}
-
-static int compare_entries(const void *left, const void *right)
-{
-    return compare_name_with_entry(((const Entry *)left)->tensor->name, right);
-}
-
-static bool sort_entries(Checkpoint *checkpoint, Error *error)
-{
-    array_reserve(&checkpoint->entries, 1);
-    Entry *entries = checkpoint->entries.items;
-    qsort(entries, checkpoint->entries.count, sizeof *entries, compare_entries);
-    for (size_t i = 1; i < checkpoint->entries.count; i++)
-        if (compare_entries(&entries[i - 1], &entries[i]) == 0)
-            return error_set(error, ERROR_BAD_REQUEST, "The tensor %s is in both %s and %s.", entries[i].tensor->name,
-                             entries[i - 1].tensor->file->path, entries[i].tensor->file->path);
-    return true;
-}
-
-static Entry *find_entry(const Checkpoint *checkpoint, const char *name)
-{
-    return bsearch(name, checkpoint->entries.items, checkpoint->entries.count, sizeof(Entry), compare_name_with_entry);
-}
-
-const StoredTensor *checkpoint_find(const Checkpoint *checkpoint, const char *name)
-{
-    const Entry *entry = find_entry(checkpoint, name);
-    return entry ? entry->tensor : NULL;
-}
-
-static Entry *find_alias(const Checkpoint *checkpoint, const char *name, NameAlias alias)
-{
-    const char *part = strstr(name, alias.part);
-    if (!part)
-        return NULL;
-    char *stored = string_format("%.*s%s%s", (int)(part - name), name, alias.stored, part + strlen(alias.part));
-    Entry *entry = find_entry(checkpoint, stored);
-    free(stored);
-    return entry;
-}
-
 static const StoredTensor *claim(void *context, const char *name)
 {
     const Checkpoint *checkpoint = context;
-    Entry *entry = find_entry(checkpoint, name);
-    for (size_t i = 0; !entry && i < checkpoint->manifest->aliases.count; i++)
-        entry = find_alias(checkpoint, name, checkpoint->manifest->aliases.items[i]);
-    if (!entry)
+    const Catalog *catalog = &checkpoint->catalog;
+    const StoredTensor **tensor = catalog_find(catalog, name);
+    for (size_t i = 0; !tensor && i < checkpoint->manifest->aliases.count; i++) {
+        char *stored = name_alias_apply(checkpoint->manifest->aliases.items[i], name);
+        tensor = stored ? catalog_find(catalog, stored) : NULL;
+        free(stored);
+    }
+    if (!tensor)
         return NULL;
-    entry->is_wanted = true;
-    return entry->tensor;
+    checkpoint->is_wanted[tensor - catalog->tensors.items] = true;
+    return *tensor;
 }
 
 static void append_shape(TextBuffer *out, const int64_t *shape, int32_t dimension_count)
@@ -204,6 +84,7 @@ static bool check_scale(const StoredTensor *source, Error *error)
 static bool match_slices(Checkpoint *checkpoint, const char *folder, const Manifest *manifest, Error *error)
 {
     checkpoint->manifest = manifest;
+    checkpoint->is_wanted = NEW_ARRAY(bool, checkpoint->catalog.tensors.count);
     checkpoint->sources = NEW_ARRAY(const StoredTensor *, manifest->slices.count);
     checkpoint->packed_sources = NEW_ARRAY(PackedMatrix, manifest->slices.count);
     for (size_t i = 0; i < manifest->slices.count; i++) {
@@ -257,29 +138,20 @@ static bool is_unused(const Manifest *manifest, const char *name)
 
 static bool refuse_leftovers(const Checkpoint *checkpoint, const Manifest *manifest, Error *error)
 {
-    for (size_t i = 0; i < checkpoint->entries.count; i++) {
-        const Entry *entry = &checkpoint->entries.items[i];
-        if (!entry->is_wanted && !is_dispensable(entry->tensor->name) && !is_unused(manifest, entry->tensor->name))
+    for (size_t i = 0; i < checkpoint->catalog.tensors.count; i++) {
+        const StoredTensor *tensor = checkpoint->catalog.tensors.items[i];
+        if (!checkpoint->is_wanted[i] && !is_dispensable(tensor->name) && !is_unused(manifest, tensor->name))
             return error_set(error, ERROR_BAD_REQUEST,
                              "%s: The tensor %s has no place in the model that config.json describes.",
-                             entry->tensor->file->path, entry->tensor->name);
+                             tensor->file->path, tensor->name);
     }
     return true;
 }
 
-Checkpoint *checkpoint_list(const char *folder, Error *error)
-{
-    Checkpoint *checkpoint = NEW(Checkpoint);
-    if (add_files(checkpoint, folder, error) && sort_entries(checkpoint, error))
-        return checkpoint;
-    checkpoint_close(checkpoint);
-    return NULL;
-}
-
 static Checkpoint *open_and_match(const char *folder, const Manifest *manifest, Error *error)
 {
-    Checkpoint *checkpoint = checkpoint_list(folder, error);
-    if (checkpoint && match_slices(checkpoint, folder, manifest, error) &&
+    Checkpoint *checkpoint = NEW(Checkpoint);
+    if (catalog_read(&checkpoint->catalog, folder, error) && match_slices(checkpoint, folder, manifest, error) &&
         refuse_leftovers(checkpoint, manifest, error))
         return checkpoint;
     checkpoint_close(checkpoint);
@@ -310,10 +182,8 @@ void checkpoint_close(Checkpoint *checkpoint)
 {
     if (!checkpoint)
         return;
-    for (size_t i = 0; i < checkpoint->files.count; i++)
-        safetensors_close(checkpoint->files.items[i]);
-    free(checkpoint->files.items);
-    free(checkpoint->entries.items);
+    catalog_release(&checkpoint->catalog);
+    free(checkpoint->is_wanted);
     free(checkpoint->sources);
     free(checkpoint->packed_sources);
     free(checkpoint);

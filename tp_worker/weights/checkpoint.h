@@ -1,8 +1,5 @@
-/* The safetensors files of a model folder, matched with a manifest: every slice has a tensor of the right shape, and
- * every tensor is wanted.
- *
- * model.safetensors.index.json decides which files count. Without it they are model.safetensors, or else
- * model*.safetensors, or else every safetensors file. */
+/* A model folder's tensors, matched with a manifest: every slice has one of the right shape, and every one is wanted.
+ */
 #pragma once
 
 #include "tp_worker/weights/packed.h"
@@ -14,9 +11,6 @@ typedef struct Checkpoint Checkpoint;
 Checkpoint *checkpoint_open(const char *folder, const Manifest *manifest, Error *error);
 /* The same, but first gives the weights, which have no memory yet, the formats of a quantized checkpoint's tensors. */
 Checkpoint *checkpoint_open_and_adopt(const char *folder, Manifest *manifest, bool is_announced, Error *error);
-/* With no manifest, to see what is there. */
-Checkpoint *checkpoint_list(const char *folder, Error *error);
-const StoredTensor *checkpoint_find(const Checkpoint *checkpoint, const char *name); /* or NULL */
 void checkpoint_close(Checkpoint *checkpoint);
 
 /* `slice` is an index into the manifest's. At most one of these is not NULL, and only an optional slice has neither. */

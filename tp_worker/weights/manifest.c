@@ -1,7 +1,13 @@
 #include "tp_worker/weights/manifest.h"
 
-#include "common/arithmetic.h"
+#include "tp_worker/dealer.h"
 #include "tp_worker/digest.h"
+
+char *name_alias_apply(NameAlias alias, const char *name)
+{
+    const char *part = strstr(name, alias.part);
+    return part ? string_format("%.*s%s%s", (int)(part - name), name, alias.stored, part + strlen(alias.part)) : NULL;
+}
 
 void manifest_release(Manifest *manifest)
 {
@@ -12,26 +18,22 @@ void manifest_release(Manifest *manifest)
     free(manifest->unused_prefixes.items);
 }
 
-static size_t aligned_bytes(const Weight *weight)
+static size_t lay_out(const Manifest *manifest, void *block)
 {
-    return ROUND_UP(tensor_bytes(weight->tensor), TENSOR_ALIGNMENT);
+    Dealer dealer = {block, 0};
+    for (size_t i = 0; i < manifest->weights.count; i++)
+        deal_tensor(&dealer, manifest->weights.items[i].tensor);
+    return dealer.used_bytes;
 }
 
 size_t manifest_bytes(const Manifest *manifest)
 {
-    size_t bytes = 0;
-    for (size_t i = 0; i < manifest->weights.count; i++)
-        bytes += aligned_bytes(&manifest->weights.items[i]);
-    return bytes;
+    return lay_out(manifest, NULL);
 }
 
 void manifest_bind(const Manifest *manifest, void *block)
 {
-    char *next = block;
-    for (size_t i = 0; i < manifest->weights.count; i++) {
-        manifest->weights.items[i].tensor->data = next;
-        next += aligned_bytes(&manifest->weights.items[i]);
-    }
+    lay_out(manifest, block);
 }
 
 uint64_t manifest_digest(const Manifest *manifest)

@@ -49,6 +49,9 @@ typedef struct {
     const char *stored;
 } NameAlias;
 
+/* The stored name, which the caller frees; or NULL if the alias does not apply. */
+char *name_alias_apply(NameAlias alias, const char *name);
+
 /* Empty when zeroed. */
 typedef struct {
     Arena arena; /* names and constants */

@@ -1,4 +1,4 @@
-#include "tp_worker/upkeep/errand.h"
+#include "tp_worker/errand.h"
 
 static void *run(void *argument)
 {

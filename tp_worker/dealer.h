@@ -15,3 +15,11 @@ static inline void *deal(Dealer *dealer, size_t count, size_t size)
     dealer->used_bytes += ROUND_UP(count * size, TENSOR_ALIGNMENT);
     return part;
 }
+
+/* With no block, it does not write to the tensor, which other threads may be reading. */
+static inline void deal_tensor(Dealer *dealer, Tensor *tensor)
+{
+    void *part = deal(dealer, 1, tensor_bytes(tensor));
+    if (part)
+        tensor->data = part;
+}
