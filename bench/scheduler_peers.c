@@ -4,10 +4,10 @@
 #include "common/clock.h"
 #include "common/limits.h"
 #include "common/memory.h"
+#include "proto/followers.h"
 #include "proto/front.pb-c.h"
 #include "proto/link.h"
 #include "proto/worker.pb-c.h"
-#include "scheduler_proc/step.h"
 
 #define PATIENCE_NS (30 * NS_PER_SECOND)
 

@@ -5,11 +5,6 @@ static void refuse(Scheduler *scheduler, const Pb__Control *control, const char 
     outbox_add_control_result(&scheduler->outbox, control->id, false, message);
 }
 
-static void tell_all_ranks(const Scheduler *scheduler, const Pb__ToWorker *message)
-{
-    scheduler->outlet.to_workers(scheduler->outlet.context, (RankRange){0, scheduler->rank_count}, message);
-}
-
 static void start_flush(Scheduler *scheduler, const Pb__Control *control)
 {
     int32_t unfinished_count = 0, waiting_count = 0;
@@ -32,10 +27,7 @@ bool controls_complete_flushes(Scheduler *scheduler)
     for (const Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++)
         if (shard->draining_count)
             return false;
-    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
-        page_pool_flush(shard->pool);
-        shard->load_has_changed = true;
-    }
+    state_flush_cache(scheduler);
     for (size_t i = 0; i < scheduler->pending_flushes.count; i++)
         outbox_add_control_result(&scheduler->outbox, scheduler->pending_flushes.items[i], true, NULL);
     scheduler->pending_flushes.count = 0;
@@ -52,7 +44,7 @@ static void start_profile(Scheduler *scheduler, const Pb__Control *control)
         scheduler->profile = (ProfileCall){.is_pending = true, .control_id = control->id};
         Pb__ToWorker message = PB__TO_WORKER__INIT;
         message.profile = control->profile;
-        tell_all_ranks(scheduler, &message);
+        state_tell_all_ranks(scheduler, &message);
     }
 }
 
@@ -77,7 +69,7 @@ static void shut_down(Scheduler *scheduler)
     Pb__ToWorker message = PB__TO_WORKER__INIT;
     message.has_shut_down = message.shut_down = true;
     scheduler->has_shut_down = true;
-    tell_all_ranks(scheduler, &message);
+    state_tell_all_ranks(scheduler, &message);
 }
 
 void controls_take(Scheduler *scheduler, const Pb__Control *control)

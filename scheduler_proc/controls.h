@@ -1,4 +1,4 @@
-/* Flushing the cache, profiling and shutting down. */
+/* The commands of the tokenizer process: flushing the cache, profiling and shutting down. The rest go to upkeep.h. */
 #pragma once
 
 #include "scheduler_proc/state.h"

@@ -14,8 +14,8 @@ typedef struct {
     Pb__Media **items;
     size_t count;
     int32_t token; /* that the prompt has at all their positions */
-    int32_t
-        attended_tokens; /* the prompt begins with so many positions that a worker fills in, and that need no rows */
+    /* The prompt begins with so many positions that a worker fills in, and that need no rows. */
+    int32_t attended_tokens;
 } RequestMedia;
 
 bool media_check(const Pb__Submit *submit, Error *error);

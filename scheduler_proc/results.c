@@ -257,7 +257,7 @@ bool results_take(Scheduler *scheduler, int32_t rank, const Pb__StepResult *resu
         arena_reset(&step->result_arena);
         step->result = message_copy(&step->result_arena, &result->base);
     }
-    while (scheduler->retired_steps < scheduler->issued_steps &&
+    while (state_steps_in_flight(scheduler) &&
            state_reported(scheduler, scheduler->retired_steps)->count == scheduler->rank_count)
         retire_oldest(scheduler);
     return true;

@@ -6,9 +6,9 @@
 #include "common/window_pages.h"
 #include "scheduler_proc/admission.h"
 #include "scheduler_proc/controls.h"
+#include "scheduler_proc/intake.h"
 #include "scheduler_proc/planner.h"
 #include "scheduler_proc/results.h"
-#include "scheduler_proc/submit_check.h"
 
 static void start_shard(Scheduler *scheduler, int32_t number, const Pb__Capacity *capacity)
 {
@@ -92,67 +92,13 @@ bool scheduler_has_shut_down(const Scheduler *scheduler)
     return scheduler->has_shut_down;
 }
 
-/* From the front */
-
-static int64_t priority_of(const Options *options, const Pb__Submit *submit)
-{
-    if (!options->enable_priority_scheduling)
-        return 0;
-    /* The complement reverses the order, and unlike negation cannot overflow. */
-    return options->schedule_low_priority_values_first ? ~submit->priority : submit->priority;
-}
-
-/* A grammar goes by the id of its request. */
-static void send_prepare(const Request *request, Pb__Grammar *grammar)
-{
-    Pb__Prepare prepare = PB__PREPARE__INIT;
-    prepare.grammar_id = request->id;
-    prepare.grammar = grammar;
-    prepare.stop_tokens = request->sampling->stop_tokens;
-    prepare.n_stop_tokens = request->sampling->n_stop_tokens;
-    Pb__ToWorker message = PB__TO_WORKER__INIT;
-    message.prepares = (Pb__Prepare *[]){&prepare};
-    message.n_prepares = 1;
-    state_tell_shard(request->shard, &message);
-    array_push(&request->shard->scheduler->outbox.started, request->id);
-}
-
-static bool take_submit(Scheduler *scheduler, const Pb__Submit *submit, Error *error)
-{
-    if (request_table_find(&scheduler->requests, submit->id))
-        return error_set(error, ERROR_SYSTEM, "The tokenizer process used request id %" PRIu64 " twice.", submit->id);
-    if (submit->shard < 0 || submit->shard >= scheduler->layout.shard_count)
-        return error_set(error, ERROR_SYSTEM, "The tokenizer process asked for shard %d of %d.", submit->shard,
-                         scheduler->layout.shard_count);
-    if (submit->is_router_copy) {
-        outbox_add_empty_answer(&scheduler->outbox, submit->id);
-        return true;
-    }
-    Error fault;
-    if (!submit_check(submit, scheduler->vocabulary_size, scheduler->request_tokens_max, &fault) ||
-        (scheduler->keeps_prompts_whole && !submit_check_whole_prompt(submit, scheduler->step_rows_max, &fault))) {
-        outbox_add_refusal(&scheduler->outbox, submit->id, fault.message);
-        return true;
-    }
-    Adapter *adapter = adapters_find(&scheduler->adapters, submit->adapter_id);
-    if (submit->adapter_id && !adapter) {
-        outbox_add_refusal(&scheduler->outbox, submit->id, "The request's adapter has been unloaded.");
-        return true;
-    }
-    Request *request = request_create(submit, scheduler->vocabulary_size);
-    request->adapter = adapter;
-    request->priority = priority_of(scheduler->options, submit);
-    state_accept(&scheduler->shards[submit->shard], request);
-    if (request->has_grammar)
-        send_prepare(request, submit->sampling->grammar);
-    return true;
-}
+/* Messages */
 
 bool scheduler_take_from_front(Scheduler *scheduler, const Pb__ToScheduler *message, int64_t now_ns, Error *error)
 {
     scheduler->now_ns = now_ns;
     for (size_t i = 0; i < message->n_submits; i++)
-        if (!take_submit(scheduler, message->submits[i], error))
+        if (!intake_submit(scheduler, message->submits[i], error))
             return false;
     for (size_t i = 0; i < message->n_cancels; i++) {
         Request *request = request_table_find(&scheduler->requests, message->cancels[i]);
@@ -161,25 +107,6 @@ bool scheduler_take_from_front(Scheduler *scheduler, const Pb__ToScheduler *mess
     }
     for (size_t i = 0; i < message->n_controls && !scheduler->has_shut_down; i++)
         controls_take(scheduler, message->controls[i]);
-    return true;
-}
-
-/* From the workers */
-
-static bool take_prepared(Scheduler *scheduler, int32_t rank, const Pb__Done *done, Error *error)
-{
-    Request *request = request_table_find(&scheduler->requests, done->grammar_id);
-    if (!request || !request->has_grammar ||
-        request->shard != &scheduler->shards[layout_shard_of(&scheduler->layout, rank)] ||
-        !rank_set_add(&request->prepared_ranks, rank))
-        return error_set(error, ERROR_SYSTEM,
-                         "Rank %d answered for grammar %" PRIu64 ", which was not awaited from it.", rank,
-                         done->grammar_id);
-    if (!done->ok && !request->is_finished)
-        state_finish(request->shard, request, NULL, PB__FINISH__REASON__REFUSED,
-                     done->message ? done->message : "The grammar could not be compiled.");
-    else
-        state_settle(request->shard, request);
     return true;
 }
 
@@ -195,7 +122,7 @@ bool scheduler_take_from_worker(Scheduler *scheduler, int32_t rank, const Pb__Fr
         return false;
     for (size_t i = 0; i < message->n_done; i++) {
         const Pb__Done *done = message->done[i];
-        if (!(done->has_grammar_id ? take_prepared(scheduler, rank, done, error)
+        if (!(done->has_grammar_id ? intake_take_prepared(scheduler, rank, done, error)
                                    : controls_take_done(scheduler, rank, done, error)))
             return false;
     }
@@ -203,11 +130,6 @@ bool scheduler_take_from_worker(Scheduler *scheduler, int32_t rank, const Pb__Fr
 }
 
 /* Advancing */
-
-static uint64_t steps_in_flight(const Scheduler *scheduler)
-{
-    return scheduler->issued_steps - scheduler->retired_steps;
-}
 
 /* Each shard is sent its own rows, under one header. A lone shard needs none, unless its step is split. */
 static void send_step(Scheduler *scheduler, uint64_t number)
@@ -242,7 +164,7 @@ static bool issue_step(Scheduler *scheduler)
     uint64_t number = scheduler->issued_steps;
     if (!planner_fill(scheduler, number))
         return false;
-    if (!steps_in_flight(scheduler))
+    if (!state_steps_in_flight(scheduler))
         scheduler->busy_since_ns = scheduler->now_ns;
     scheduler->issued_steps++;
     *state_reported(scheduler, number) = (RankSet){0};
@@ -253,10 +175,10 @@ static bool issue_step(Scheduler *scheduler)
 static void issue_steps(Scheduler *scheduler)
 {
     uint64_t depth = scheduler->options->disable_overlap_schedule ? 1 : STEPS_IN_FLIGHT_MAX;
-    if (steps_in_flight(scheduler) == depth)
+    if (state_steps_in_flight(scheduler) == depth)
         return;
     adapters_arrange(scheduler);
-    while (issue_step(scheduler) && steps_in_flight(scheduler) < depth)
+    while (issue_step(scheduler) && state_steps_in_flight(scheduler) < depth)
         continue;
     /* Only here, so that no request is turned away before it has had a chance to start. */
     for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++)
@@ -291,7 +213,7 @@ static void report_to_front(Scheduler *scheduler)
 
 static int64_t step_deadline_ns(const Scheduler *scheduler)
 {
-    if (!steps_in_flight(scheduler))
+    if (!state_steps_in_flight(scheduler))
         return NO_DEADLINE;
     return deadline_after(scheduler->busy_since_ns, scheduler->options->watchdog_timeout);
 }

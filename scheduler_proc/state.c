@@ -42,6 +42,14 @@ static void stop_waiting(Shard *shard, Request *request)
         request->queued_seconds = (float)(shard->scheduler->now_ns - request->arrival_ns) / NS_PER_SECOND;
 }
 
+void state_flush_cache(Scheduler *scheduler)
+{
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        page_pool_flush(shard->pool);
+        shard->load_has_changed = true;
+    }
+}
+
 int64_t state_pending_tokens(const Shard *shard)
 {
     int64_t count = shard->waiting_tokens;

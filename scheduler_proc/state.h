@@ -108,6 +108,11 @@ static inline RankSet *state_reported(Scheduler *scheduler, uint64_t step_number
     return &scheduler->reported[step_number % STEPS_IN_FLIGHT_MAX];
 }
 
+static inline uint64_t state_steps_in_flight(const Scheduler *scheduler)
+{
+    return scheduler->issued_steps - scheduler->retired_steps;
+}
+
 static inline bool state_awaits_grammar(const Request *request)
 {
     return request->has_grammar && request->prepared_ranks.count < request->shard->ranks.count;
@@ -119,6 +124,13 @@ static inline void state_tell_shard(const Shard *shard, const Pb__ToWorker *mess
     outlet->to_workers(outlet->context, shard->ranks, message);
 }
 
+static inline void state_tell_all_ranks(const Scheduler *scheduler, const Pb__ToWorker *message)
+{
+    scheduler->outlet.to_workers(scheduler->outlet.context, (RankRange){0, scheduler->rank_count}, message);
+}
+
+/* Frees the idle pages of every shard. */
+void state_flush_cache(Scheduler *scheduler);
 /* Prompt tokens that are not yet computed. */
 int64_t state_pending_tokens(const Shard *shard);
 

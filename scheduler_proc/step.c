@@ -1,5 +1,6 @@
 #include "scheduler_proc/step.h"
 
+#include "proto/followers.h"
 #include "scheduler_proc/adapters.h"
 
 void step_begin(Step *step, uint64_t number)

@@ -4,12 +4,6 @@
 #include "proto/worker.pb-c.h"
 #include "scheduler_proc/request.h"
 
-/* The values of Step.followers that are not tokens. */
-enum {
-    FOLLOWER_DRAW = -1,
-    FOLLOWER_NOTHING = -2,
-};
-
 typedef struct {
     Request *request;
     int32_t start; /* positions; too high by any wrong guesses, until the step is settled */

@@ -23,7 +23,7 @@ void upkeep_tell_ranks(const Scheduler *scheduler, Pb__Upkeep *order)
 {
     Pb__ToWorker message = PB__TO_WORKER__INIT;
     message.upkeep = order;
-    scheduler->outlet.to_workers(scheduler->outlet.context, (RankRange){0, scheduler->rank_count}, &message);
+    state_tell_all_ranks(scheduler, &message);
 }
 
 static void end_control(Scheduler *scheduler, const char *refusal)
@@ -48,14 +48,6 @@ static void retract_all(Scheduler *scheduler)
             state_preempt(shard, TAILQ_LAST(&shard->running, RequestQueue));
 }
 
-static void flush_cache(Scheduler *scheduler)
-{
-    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
-        page_pool_flush(shard->pool);
-        shard->load_has_changed = true;
-    }
-}
-
 /* Requests that are paused in place keep their old key, so the KV that they leave is never a hit for a new one. */
 static void begin_epoch(Scheduler *scheduler, uint64_t fingerprint)
 {
@@ -64,7 +56,7 @@ static void begin_epoch(Scheduler *scheduler, uint64_t fingerprint)
     for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++)
         for (Request *request = TAILQ_FIRST(&shard->waiting); request; request = TAILQ_NEXT(request, queue_entry))
             request_set_epoch(request, scheduler->weights_epoch);
-    flush_cache(scheduler);
+    state_flush_cache(scheduler);
 }
 
 static void release_memory(Scheduler *scheduler, const Pb__Upkeep *order)
@@ -73,7 +65,7 @@ static void release_memory(Scheduler *scheduler, const Pb__Upkeep *order)
     scheduler->upkeep.lacks_kv_cache |= order->kv_cache;
     if (order->kv_cache) {
         retract_all(scheduler);
-        flush_cache(scheduler);
+        state_flush_cache(scheduler);
     }
 }
 
@@ -184,7 +176,7 @@ static void begin_control(Scheduler *scheduler, const Pb__Control *control)
 bool upkeep_advance(Scheduler *scheduler)
 {
     const Upkeep *upkeep = &scheduler->upkeep;
-    bool is_still = scheduler->issued_steps == scheduler->retired_steps;
+    bool is_still = state_steps_in_flight(scheduler) == 0;
     while (upkeep->controls.count && !upkeep->has_begun && (is_still || !stops_steps(upkeep->controls.items[0])))
         begin_control(scheduler, upkeep->controls.items[0]);
     return !upkeep->is_paused && !upkeep->lacks_weights && !upkeep->lacks_kv_cache &&

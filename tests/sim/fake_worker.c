@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "common/arithmetic.h"
-#include "scheduler_proc/step.h"
+#include "proto/followers.h"
 #include "tests/sim/fake_windows.h"
 #include "tests/sim/toy_model.h"
 #include "tests/unit/expect.h"

@@ -4,13 +4,8 @@
 
 #include "common/arena.h"
 #include "kernels/guess.h"
+#include "proto/followers.h"
 #include "tp_worker/step/slots.h"
-
-/* The values of Step.followers that are not tokens. */
-enum {
-    FOLLOWER_DRAW = -1,
-    FOLLOWER_NOTHING = -2,
-};
 
 typedef struct {
     Slot *slot;
