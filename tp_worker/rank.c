@@ -102,7 +102,7 @@ static bool take_working_memory(Rank *rank, Error *error)
     if (!block || !step_buffers_allocate(&rank->buffers, backend, hidden_states, error))
         return error_prefix(error, "No room to work in (lower --chunked-prefill-size or --max-running-requests)");
     program_bind(rank->model.program, block);
-    if (rank->model.adapters.plan && !(rank->adapters = adapter_store_create(backend, &rank->model.adapters, error)))
+    if (rank->model.adapters.plan && !(rank->adapters = adapter_store_create(backend, &rank->model, error)))
         return false;
     if (!speculator_allocate(&rank->speculator, backend, &rank->buffers, error))
         return false;

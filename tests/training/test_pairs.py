@@ -1,15 +1,19 @@
-"""Adapters and updates, together with quantization, speculation and images."""
+"""Adapters and updates, together with quantization, speculation, embedders and images."""
 
 import shutil
 from functools import partial
 
+import peft
 import pytest
+import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from encoders import tiny
-from encoders.support import data_url, noise_picture, picture_file, score
+from encoders.support import assert_close, data_url, noise_picture, picture_file, score
 from models import packers
 from models.checkpoints import write_checkpoint
+from models.reference import random_prompt
 from training.client import meta, order, scores, scores_of, update
 from training.peft_adapters import RECIPES, ask, assert_matches_peft, write_adapter
 
@@ -29,6 +33,28 @@ def test_an_adapter_on_a_quantized_base(start, base, adapter, dtype, tmp_path, p
     packed, twin = packers.write_packed(base, tmp_path, packer)
     server = start(packed, "--dtype", dtype, "--lora-paths", f"mine={adapter}", tp=tp)
     assert_matches_peft(ask(server, ["mine", None])["mine"], twin, adapter, dtype)
+
+
+@torch.no_grad()
+def test_an_adapter_trained_on_an_embedder_without_its_head(start, base, dtype, tmp_path):
+    """Its modules are named layers.0... rather than model.layers.0..., in its tensors and in its patterns."""
+    torch.manual_seed(0)
+    body = transformers.AutoModel.from_pretrained(base, dtype=torch.float32)
+    recipe = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], rank_pattern={"^layers.1.mlp.down_proj": 9})
+    model = peft.get_peft_model(body, recipe)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.normal_(0.0, 0.1)
+    model.save_pretrained(tmp_path)
+    prompt = random_prompt(17)
+    expected = torch.nn.functional.normalize(model(torch.tensor([prompt])).last_hidden_state[0, -1], dim=0)
+
+    server = start(base, "--is-embedding", "--dtype", dtype, "--lora-paths", f"mine={tmp_path}")
+    adapted, plain = (
+        order(server, "/encode", input_ids=prompt, lora_path=name)["embedding"] for name in ("mine", None)
+    )
+    assert_close(adapted, expected, 1e-5 if dtype == "float32" else 2e-3)
+    assert (torch.tensor(plain) - expected).abs().max() > 0.02
 
 
 def test_an_update_is_quantized_as_at_start_up(start, weights, fresh):

@@ -9,6 +9,7 @@
 typedef struct {
     const StoredTensor *down; /* lora_A */
     const StoredTensor *up;   /* lora_B */
+    Text module;              /* as the adapter names it */
 } Factors;
 
 /* Matching tensors with sites */
@@ -34,8 +35,21 @@ static bool parse_name(const char *stored_name, Text *module, bool *is_down)
     return is_factor;
 }
 
-static bool match_tensor(const AdapterSites *sites, const StoredTensor *tensor, Factors *factors, Error *error)
+/* An adapter names a module as the checkpoint that it was trained on does, which may be by an alias. */
+static bool names_site(Text module, const AdapterSite *site, const Manifest *manifest)
 {
+    bool is_same = text_is(module, site->module);
+    for (size_t i = 0; !is_same && i < manifest->aliases.count; i++) {
+        char *stored = name_alias_apply(manifest->aliases.items[i], site->module);
+        is_same = stored && text_is(module, stored);
+        free(stored);
+    }
+    return is_same;
+}
+
+static bool match_tensor(const Model *model, const StoredTensor *tensor, Factors *factors, Error *error)
+{
+    const AdapterSites *sites = &model->adapters;
     Text module;
     bool is_down;
     if (!parse_name(tensor->name, &module, &is_down))
@@ -44,7 +58,7 @@ static bool match_tensor(const AdapterSites *sites, const StoredTensor *tensor, 
                          "modules (modules_to_save) are not supported.",
                          tensor->name);
     size_t index = 0;
-    while (index < sites->sites.count && !text_is(module, sites->sites.items[index].module))
+    while (index < sites->sites.count && !names_site(module, &sites->sites.items[index], &model->manifest))
         index++;
     if (index == sites->sites.count)
         return error_set(error, ERROR_UNSUPPORTED,
@@ -56,6 +70,7 @@ static bool match_tensor(const AdapterSites *sites, const StoredTensor *tensor, 
         return error_set(error, ERROR_BAD_REQUEST, "The tensors %s and %s are the same factor.", (*place)->name,
                          tensor->name);
     *place = tensor;
+    factors[index].module = module;
     return true;
 }
 
@@ -122,8 +137,10 @@ static bool read_site(SiteImage *image, const AdapterSite *site, Factors factors
     }
     if (!factors.down || !factors.up)
         return error_set(error, ERROR_BAD_REQUEST, "%s has no lora_%c.", site->module, factors.down ? 'B' : 'A');
-    if (!peft_config_describe(config, site->module, &header.rank, &header.scale, error) ||
-        !check_factor(factors.down, header.rank, site->share.stored_columns, error) ||
+    char *module = string_format("%.*s", (int)factors.module.length, factors.module.bytes);
+    bool is_described = peft_config_describe(config, module, &header.rank, &header.scale, error);
+    free(module);
+    if (!is_described || !check_factor(factors.down, header.rank, site->share.stored_columns, error) ||
         !check_factor(factors.up, site->share.stored_rows, header.rank, error))
         return false;
     if (header.rank > rank_max)
@@ -138,26 +155,28 @@ static bool read_site(SiteImage *image, const AdapterSite *site, Factors factors
     return image->header != NULL;
 }
 
-static bool read_sites(AdapterImage *image, const AdapterSites *sites, const SafetensorsFile *file,
-                       const PeftConfig *config, Error *error)
+static bool read_sites(AdapterImage *image, const Model *model, const SafetensorsFile *file, const PeftConfig *config,
+                       Error *error)
 {
+    const AdapterSites *sites = &model->adapters;
     Factors *factors = NEW_ARRAY(Factors, image->site_count);
     bool ok = file->tensor_count > 0 || error_set(error, ERROR_BAD_REQUEST, "It holds no tensors.");
     for (size_t i = 0; ok && i < file->tensor_count; i++)
-        ok = match_tensor(sites, &file->tensors[i], factors, error);
+        ok = match_tensor(model, &file->tensors[i], factors, error);
     for (size_t i = 0; ok && i < image->site_count; i++)
         ok = read_site(&image->sites[i], &sites->sites.items[i], factors[i], config, sites->limits.rank_max, error);
     free(factors);
     return ok || error_prefix(error, "%s", file->path);
 }
 
-bool adapter_image_read(AdapterImage *image, const AdapterSites *sites, const char *folder, Error *error)
+bool adapter_image_read(AdapterImage *image, const Model *model, const char *folder, Error *error)
 {
-    *image = (AdapterImage){NEW_ARRAY(SiteImage, sites->sites.count), sites->sites.count};
+    size_t site_count = model->adapters.sites.count;
+    *image = (AdapterImage){NEW_ARRAY(SiteImage, site_count), site_count};
     PeftConfig config;
     char *path = string_format("%s/" ADAPTER_WEIGHTS_FILE, folder);
     SafetensorsFile *file = peft_config_read(&config, folder, error) ? safetensors_open(path, error) : NULL;
-    bool ok = file && read_sites(image, sites, file, &config, error);
+    bool ok = file && read_sites(image, model, file, &config, error);
     if (file)
         safetensors_close(file);
     peft_config_release(&config);

@@ -32,7 +32,8 @@ typedef struct {
 
 struct AdapterStore {
     Backend *backend;
-    const AdapterSites *sites;
+    const Model *model;
+    const AdapterSites *sites; /* its own */
     ARRAY(HeldAdapter) held;
     DeviceSlot *slots;
     int32_t placing_count;
@@ -74,8 +75,9 @@ bool adapter_store_plan(const Options *options, AdapterLimits *limits, Error *er
     return true;
 }
 
-AdapterStore *adapter_store_create(Backend *backend, const AdapterSites *sites, Error *error)
+AdapterStore *adapter_store_create(Backend *backend, const Model *model, Error *error)
 {
+    const AdapterSites *sites = &model->adapters;
     size_t slot_count = (size_t)sites->limits.slot_count, table_bytes = tensor_bytes(sites->slot_adapters);
     char *block = backend->allocate(backend, adapter_sites_bytes(sites), error);
     char *staging =
@@ -87,7 +89,10 @@ AdapterStore *adapter_store_create(Backend *backend, const AdapterSites *sites, 
     }
     adapter_sites_bind(sites, block);
     AdapterStore *store = NEW(AdapterStore);
-    *store = (AdapterStore){backend, sites, .slots = NEW_ARRAY(DeviceSlot, slot_count),
+    *store = (AdapterStore){backend,
+                            model,
+                            sites,
+                            .slots = NEW_ARRAY(DeviceSlot, slot_count),
                             .slot_adapters = memory_allocate(table_bytes, 1),
                             .staged_tables = (int32_t *)(staging + slot_count * STAGING_BYTES)};
     for (size_t i = 0; i < slot_count; i++) {
@@ -137,7 +142,7 @@ bool adapter_store_load(void *context, Error *error)
     const char *folder = store->incoming_folder;
     uint64_t fingerprint;
     bool ok =
-        adapter_image_read(&store->incoming.image, store->sites, folder, error) &&
+        adapter_image_read(&store->incoming.image, store->model, folder, error) &&
         fingerprint_adapter(folder, &fingerprint, error) &&
         (fingerprint == store->incoming_fingerprint ||
          error_set(error, ERROR_BAD_REQUEST,

@@ -5,15 +5,15 @@
 #include "common/options.h"
 #include "kernels/backend.h"
 #include "proto/worker.pb-c.h"
-#include "tp_worker/models/adapter_sites.h"
+#include "tp_worker/models/model.h"
 
 typedef struct AdapterStore AdapterStore;
 
 /* From the flags. Without --max-lora-rank, it reads the configurations of --lora-paths. */
 bool adapter_store_plan(const Options *options, AdapterLimits *limits, Error *error);
 
-/* Gives the sites their memory, which is freed with the backend. */
-AdapterStore *adapter_store_create(Backend *backend, const AdapterSites *sites, Error *error);
+/* Gives the model's sites their memory, which is freed with the backend. */
+AdapterStore *adapter_store_create(Backend *backend, const Model *model, Error *error);
 void adapter_store_destroy(AdapterStore *store);
 
 /* Names what to load. The next function is an ErrandWork that then does so, and the one after keeps the result. */
