@@ -61,7 +61,7 @@ static bool open_board(Relay *relay, Error *error)
 Relay *relay_open(const Options *options, const Topology *topology, Link *workers, Error *error)
 {
     static const char *const deciding_flags[] = {"attention_mask", "attention_mask_token", "json_model_override_args",
-                                                 "quantization", NULL};
+                                                 "quantization",   "quantize_lm_head",     NULL};
     Relay *relay = NEW(Relay);
     *relay = (Relay){.options = options, .topology = topology, .workers = workers};
     terms_start(&relay->terms, topology->rank_count);

@@ -15,6 +15,7 @@ def test_a_peer_that_differs_is_refused_by_name(cluster, single, device, tmp_pat
     differences = {
         "--weight-version differs": cluster.prefill("--weight-version", "v2"),
         "--dtype differs": cluster.prefill("--dtype", "bfloat16"),
+        "--quantize-lm-head differs": cluster.prefill("--quantize-lm-head"),
         "rope_theta in the model's config.json differs": cluster.prefill(
             model=write_tiny_model(tmp_path / "theta", rope_theta=5.0)
         ),
