@@ -25,6 +25,7 @@ static Pb__Sampling *make_sampling(const Job *job, Arena *arena)
     pb__sampling__init(sampling);
     sampling->top_k = (int32_t)job->id;
     sampling->seed = job->spec.seed;
+    sampling->min_new_tokens = job->spec.min_new_tokens;
     sampling->stop_tokens = (int32_t *)&job->spec.stop_token;
     sampling->n_stop_tokens = job->spec.has_stop_token;
     if (job->spec.grammar) {
@@ -47,6 +48,25 @@ static Pb__Scoring *make_scoring(const JobSpec *spec, Arena *arena)
     scoring->top_count = spec->top_count;
     scoring->hidden_states = spec->hidden_states;
     return scoring;
+}
+
+static Pb__Media **make_media(JobMedia media, Arena *arena)
+{
+    enum {
+        DIGEST_WORDS = 4
+    };
+    uint64_t *digest = ARENA_ARRAY(arena, uint64_t, DIGEST_WORDS);
+    for (int32_t i = 0; i < DIGEST_WORDS; i++)
+        digest[i] = mix(mix((uint64_t)media.content, (uint64_t)media.token_count), (uint64_t)i);
+    Pb__Media *item = ARENA_NEW(arena, Pb__Media);
+    pb__media__init(item);
+    item->position = media.position;
+    item->token_count = media.token_count;
+    item->is_attended = media.is_attended;
+    item->has_data = item->has_digest = true;
+    item->data = (ProtobufCBinaryData){1, arena_copy(arena, &(uint8_t){(uint8_t)media.content}, 1)};
+    item->digest = (ProtobufCBinaryData){DIGEST_WORDS * sizeof *digest, (uint8_t *)digest};
+    return arena_copy(arena, &item, sizeof(Pb__Media *));
 }
 
 /* Each position's values follow its number. */
@@ -80,6 +100,8 @@ Pb__Submit *job_submit(const Job *job, Arena *arena)
     submit->max_new_tokens = spec->max_new_tokens;
     submit->sampling = make_sampling(job, arena);
     submit->scoring = make_scoring(spec, arena);
+    submit->n_media = spec->media.content != 0;
+    submit->media = submit->n_media ? make_media(spec->media, arena) : NULL;
     submit->has_cache_salt = spec->salt != 0;
     submit->cache_salt = (ProtobufCBinaryData){sizeof spec->salt, (uint8_t *)&spec->salt};
     submit->priority = spec->priority;
@@ -125,7 +147,8 @@ static void keep_hidden_states(Job *job, const Pb__HiddenStates *states)
 
 static bool is_too_long(const JobSpec *spec, const FrontLimits *limits)
 {
-    return spec->prompt_tokens + spec->max_new_tokens > limits->request_tokens_max;
+    return spec->prompt_tokens + spec->max_new_tokens > limits->request_tokens_max ||
+           spec->prompt_tokens > limits->prompt_tokens_max;
 }
 
 static void check_reason(const Job *job, Pb__Finish__Reason expected, const FrontLimits *limits)
@@ -148,6 +171,8 @@ static void check_reason(const Job *job, Pb__Finish__Reason expected, const Fron
 
 static void check_yield(const Job *job, const FrontLimits *limits)
 {
+    if (job->is_mixed)
+        return;
     Yield expected = toy_run_alone(&job->spec, limits->vocabulary_size);
     bool is_whole = job->received.reason <= PB__FINISH__REASON__GRAMMAR_END;
     EXPECT_PART(job, &expected, tokens, is_whole || job->received.reason == PB__FINISH__REASON__FAILED);

@@ -7,6 +7,7 @@
 typedef struct {
     int32_t vocabulary_size;
     int32_t request_tokens_max;
+    int32_t prompt_tokens_max;
     bool bounds_queue;
 } FrontLimits;
 

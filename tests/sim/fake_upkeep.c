@@ -33,6 +33,8 @@ static void place(FakeUpkeep *upkeep, const Pb__Upkeep *order, uint64_t reported
 {
     assert_in_range(order->adapter_slot, 0, FAKE_ADAPTER_SLOTS_MAX - 1);
     EXPECT(find_loaded(upkeep, order->adapter_id) < upkeep->loaded.count, "an adapter that is not loaded was placed");
+    uint64_t evicted = upkeep->slots[order->adapter_slot].adapter;
+    EXPECT(!evicted || evicted != upkeep->pinned, "a pinned adapter was evicted");
     vacate(&upkeep->slots[order->adapter_slot], reported_steps);
     upkeep->slots[order->adapter_slot] = (FakeAdapterSlot){order->adapter_id, .is_filling = true};
     upkeep->placements++;
@@ -45,6 +47,7 @@ bool fake_upkeep_obey(FakeUpkeep *upkeep, const Pb__Upkeep *order, uint64_t repo
         done->refusal = "The folder is bad.";
     } else if (order->kind == PB__UPKEEP__KIND__LOAD_ADAPTER) {
         array_push(&upkeep->loaded, order->adapter_id);
+        upkeep->pinned = order->is_pinned ? order->adapter_id : upkeep->pinned;
     } else if (order->kind == PB__UPKEEP__KIND__UNLOAD_ADAPTER) {
         unload(upkeep, order->adapter_id, reported_steps);
     } else if (order->kind == PB__UPKEEP__KIND__PLACE_ADAPTER) {
@@ -53,6 +56,9 @@ bool fake_upkeep_obey(FakeUpkeep *upkeep, const Pb__Upkeep *order, uint64_t repo
         done->adapter_slot = order->adapter_slot;
     } else if (order->kind == PB__UPKEEP__KIND__COMMIT_WEIGHTS || order->kind == PB__UPKEEP__KIND__RELEASE_MEMORY) {
         EXPECT(reported_steps == upkeep->step_count, "memory changed under a step in flight");
+        upkeep->is_released |= order->kind == PB__UPKEEP__KIND__RELEASE_MEMORY;
+    } else if (order->kind == PB__UPKEEP__KIND__RESUME_MEMORY) {
+        upkeep->is_released = false;
     }
     return order->kind != PB__UPKEEP__KIND__UNLOAD_ADAPTER;
 }
@@ -65,6 +71,7 @@ void fake_upkeep_note_answered(FakeUpkeep *upkeep, const Pb__UpkeepDone *done)
 
 void fake_upkeep_check_step(FakeUpkeep *upkeep, const Pb__Step *step, const JobList *jobs)
 {
+    EXPECT(!upkeep->is_released, "a step ran on memory that is released");
     upkeep->step_count = step->number + 1;
     for (size_t i = 0; i < step->n_admissions; i++) {
         const Pb__Admission *admission = step->admissions[i];

@@ -29,6 +29,8 @@ typedef struct {
     FakeTenant tenants[FAKE_REQUEST_SLOTS_MAX];
     uint64_t step_count;
     int32_t placements;
+    uint64_t pinned; /* an adapter that stays loaded for as long as there are requests, or 0 */
+    bool is_released;
 } FakeUpkeep;
 
 /* Returns whether the order has an answer. An order that names BAD_FOLDER is refused. */

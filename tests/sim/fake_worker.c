@@ -17,13 +17,14 @@ typedef struct {
 typedef struct {
     const Job *job;
     LastUse use;
-    ARRAY(PageId) pages;
+    ARRAY(int32_t) pages;
     int32_t length;
     int32_t last_drawn; /* -1 until it has drawn */
     uint64_t seed;
     uint64_t grammar_state;
     bool has_grammar;
     Pb__Scoring scoring;
+    JobMedia media; /* as the admission has it, with no content if that left the data out */
 } Slot;
 
 typedef struct {
@@ -38,6 +39,7 @@ struct FakeWorker {
     bool returns_tokens;
     Speculation speculation;
     int32_t hit_percent;
+    int32_t weights;
     Slot *slots;
     uint64_t *kv;
     LastUse *page_uses;
@@ -81,6 +83,11 @@ void fake_worker_guess(FakeWorker *worker, Speculation speculation, int32_t hit_
 {
     worker->speculation = speculation;
     worker->hit_percent = hit_percent;
+}
+
+void fake_worker_set_weights(FakeWorker *worker, int32_t weights)
+{
+    worker->weights = weights;
 }
 
 void fake_worker_destroy(FakeWorker *worker)
@@ -142,6 +149,21 @@ static Slot *slot_at(const FakeWorker *worker, int32_t number)
     return &worker->slots[number];
 }
 
+/* Attended positions that the cache lacks are still to be filled, so the slot begins before them. */
+static void admit_media(Slot *slot, const Pb__Admission *admission)
+{
+    slot->media = (JobMedia){0};
+    if (!admission->n_media)
+        return;
+    const Pb__Media *item = admission->media[0];
+    slot->media =
+        (JobMedia){item->data.len ? item->data.data[0] : 0, item->position, item->token_count, item->is_attended};
+    assert_int_equal(item->data.len > 0, item->position + item->token_count > admission->cached_tokens);
+    assert_int_equal(admission->computed_tokens,
+                     MAX(admission->cached_tokens, item->is_attended ? item->token_count : 0));
+    slot->length = admission->cached_tokens;
+}
+
 static void admit(FakeWorker *worker, const Pb__Admission *admission)
 {
     Slot *slot = slot_at(worker, admission->slot);
@@ -153,6 +175,7 @@ static void admit(FakeWorker *worker, const Pb__Admission *admission)
     slot->use.tenancy = ++worker->tenancy_count;
     slot->pages.count = 0;
     slot->length = admission->computed_tokens;
+    admit_media(slot, admission);
     slot->last_drawn = -1;
     slot->seed = admission->sampling->seed;
     slot->scoring = admission->scoring ? *admission->scoring : (Pb__Scoring)PB__SCORING__INIT;
@@ -195,12 +218,14 @@ static uint64_t read_context(FakeWorker *worker, const Slot *slot)
 static uint64_t append_kv(FakeWorker *worker, Slot *slot, uint64_t context, int32_t token)
 {
     int32_t position = slot->length++;
-    PageId page = slot->pages.items[position / worker->capacity.page_tokens];
+    int32_t page = slot->pages.items[position / worker->capacity.page_tokens];
     LastUse *use = &worker->page_uses[page];
     EXPECT(use->tenancy == slot->use.tenancy || use->steps_through <= worker->reported_steps,
            "page %d was reused while a step named it", page);
     *use = slot->use;
-    uint64_t kv = toy_kv(&slot->job->spec, context, token);
+    EXPECT(token == MEDIA_TOKEN || !toy_media_covers(slot->media, position),
+           "a worker was sent a cache key for a token");
+    uint64_t kv = toy_kv(&slot->job->spec, worker->weights, context, toy_input(slot->media, position, token));
     fake_worker_page(worker, page)[position % worker->capacity.page_tokens] = kv;
     fake_windows_run_row(worker->windows, (int32_t)(slot - worker->slots), position, worker->kv, slot->pages.items);
     return toy_attend(context, kv);
@@ -271,6 +296,8 @@ static void write_guesses(FakeWorker *worker, Slot *slot, int32_t depth)
     EXPECT(end <= worker->capacity.context_tokens, "a guess runs past the context");
     EXPECT(root + depth + 1 < slot->job->spec.prompt_tokens + slot->job->spec.max_new_tokens,
            "a guess runs past max_new_tokens");
+    EXPECT(root + 1 - slot->job->spec.prompt_tokens >= slot->job->spec.min_new_tokens,
+           "a guess is made while stop tokens are banned");
     while (slot->length < end)
         append_kv(worker, slot, 0, -1);
     slot->length = root;
@@ -288,13 +315,20 @@ static void run_rows(FakeWorker *worker, Run *run)
 {
     Slot *slot = run->slot;
     EXPECT(slot->job && slot->use.steps_through < worker->step_count, "a slot is empty, or twice in a step");
-    EXPECT(slot->length + run->row_count <= (int32_t)slot->pages.count * worker->capacity.page_tokens,
+    int32_t first_row = MAX(slot->length, slot->media.is_attended ? slot->media.token_count : 0);
+    EXPECT(first_row + run->row_count <= (int32_t)slot->pages.count * worker->capacity.page_tokens,
            "a row has no page");
+    int32_t prompt_tokens = slot->job->spec.prompt_tokens;
+    EXPECT(!worker->capacity.keeps_prompts_whole || first_row >= prompt_tokens ||
+               (first_row == 0 && run->row_count >= prompt_tokens),
+           "a prompt that must run whole is cut");
     if (slot->has_grammar)
         find_grammar(worker, slot->job->id);
     slot->use.steps_through = worker->step_count;
 
     uint64_t context = read_context(worker, slot);
+    while (slot->length < first_row)
+        context = append_kv(worker, slot, context, MEDIA_TOKEN);
     if (run->guess_depth > 0)
         write_guesses(worker, slot, run->guess_depth);
     for (int32_t row = 0; row < run->row_count || (run->guess_depth > 0 && accepts_guess(worker, run, context));

@@ -13,6 +13,7 @@ typedef struct FakeWorker FakeWorker;
 FakeWorker *fake_worker_create(const Pb__Capacity *capacity, const JobList *jobs, int32_t shard, bool returns_tokens);
 /* Each level of its guesses is then right so often. */
 void fake_worker_guess(FakeWorker *worker, Speculation speculation, int32_t hit_percent);
+void fake_worker_set_weights(FakeWorker *worker, int32_t weights);
 void fake_worker_destroy(FakeWorker *worker);
 
 /* `reported_steps` is how many steps the scheduler had heard of from every rank when it sent this one. */

@@ -15,14 +15,28 @@ typedef enum {
 #define BAD_GRAMMAR_MESSAGE "The grammar has a fault."
 #define FAILURE_MESSAGE "The logits are not numbers."
 
+/* An image or a window of audio. The prompt has MEDIA_TOKEN at its positions. */
+typedef struct {
+    int32_t content; /* 0 for no item */
+    int32_t position;
+    int32_t token_count;
+    bool is_attended;
+} JobMedia;
+
+enum {
+    MEDIA_TOKEN = 0,
+};
+
 typedef struct {
     const int32_t *prompt;
     int32_t prompt_tokens;
     int32_t max_new_tokens;
     uint64_t seed;
+    int32_t min_new_tokens; /* the toy model bans nothing, but no guess may be made before it */
+    JobMedia media;
     int32_t salt;     /* 0 for none */
     uint64_t adapter; /* 0 for none */
-    int32_t weights;  /* the updates before it began */
+    int32_t weights;  /* the fingerprint of those that it is owed */
     int64_t priority;
     int32_t shard;
     const char *prefill_host; /* or NULL */
@@ -49,9 +63,11 @@ typedef struct {
 typedef struct {
     uint64_t id;
     JobSpec spec;
+    bool is_for_peer;
     bool was_cancelled;
     bool has_started;
     bool is_resumed; /* it had started before a restart */
+    bool is_mixed;   /* the weights changed under it, so no output is expected of it */
 
     Yield received;
     int32_t output_count;
@@ -63,3 +79,11 @@ typedef struct {
 } Job;
 
 typedef ARRAY(Job *) JobList; /* by id */
+
+static inline bool job_list_has_open(const JobList *jobs)
+{
+    for (size_t id = 0; id < jobs->count; id++)
+        if (!jobs->items[id]->is_finished)
+            return true;
+    return false;
+}

@@ -331,7 +331,7 @@ static void a_slow_grammar_holds_up_nobody_else(void **state)
     (void)state;
     Setup setup = setup_plain();
     setup.rank_count = SIMULATED_RANKS_MAX;
-    setup.grammar_ns_max = NS_PER_SECOND;
+    setup.errand_ns_max = NS_PER_SECOND;
     Simulation *simulation = simulation_create(&setup);
     const Job *bound = SUBMIT(simulation, .own_tokens = 10, .spec = {.max_new_tokens = 5, .grammar = GRAMMAR_GOOD});
     const Job *plain = SUBMIT(simulation, .own_tokens = 10, .spec.max_new_tokens = 5);

@@ -1,13 +1,9 @@
-/* Adapters, pauses and new weights, in the scheduler. */
-#include "common/arithmetic.h"
+/* Adapters and pauses, in the scheduler. scheduler_random_test has them, and new weights, under random traffic. */
 #include "tests/sim/fake_upkeep.h"
-#include "tests/sim/random.h"
 #include "tests/sim/simulation.h"
 #include "tests/unit/expect.h"
 
 enum {
-    SEED_COUNT = 400,
-    ADAPTERS_MAX = 6,
     PROMPT_TOKENS = 40,
 };
 
@@ -77,7 +73,7 @@ static void filling_a_slot_stalls_nobody(void **state)
 {
     (void)state;
     Setup setup = setup_plain();
-    setup.grammar_ns_max = NS_PER_SECOND;
+    setup.errand_ns_max = NS_PER_SECOND;
     setup.seed = 1;
     Simulation *simulation = start_with(setup, 1, 1, 0);
     const Job *adapted = submit(simulation, 1, 5), *plain = submit(simulation, 0, 5);
@@ -101,6 +97,27 @@ static void a_busy_adapter_cannot_keep_its_slot_for_ever(void **state)
     simulation_destroy(simulation);
 }
 
+/* Shard 0 has one request slot, so it always has a request waiting for the adapter that it is running. */
+static void one_shard_cannot_keep_a_slot_from_another(void **state)
+{
+    (void)state;
+    Setup setup = setup_plain();
+    setup.rank_count = setup.options.dp_size = 2;
+    setup.options.enable_dp_attention = true;
+    setup.capacity.slot_count = 1;
+    Simulation *simulation = start_with(setup, 1, 2, 0);
+    submit(simulation, 1, 100);
+    submit(simulation, 1, 100);
+    const Job *starved = simulation_submit(simulation, &(JobSpec){prompt, PROMPT_TOKENS, 1, .adapter = 2, .shard = 1});
+    int32_t rounds = 0;
+    for (; rounds < 100 && !starved->is_finished; rounds++) {
+        submit(simulation, 1, 100);
+        simulation_run_for(simulation, 50 * NS_PER_MS);
+    }
+    assert_in_range(rounds, 1, 24);
+    simulation_destroy(simulation);
+}
+
 static void the_refusal_of_the_ranks_is_passed_on(void **state)
 {
     (void)state;
@@ -116,132 +133,30 @@ static void the_refusal_of_the_ranks_is_passed_on(void **state)
     simulation_destroy(simulation);
 }
 
-/* Random traffic */
-
-typedef struct {
-    Random random;
-    Simulation *simulation;
-    uint64_t adapters[ADAPTERS_MAX]; /* those that are loaded */
-    uint64_t last_adapter;
-    int32_t weights;
-} Trial;
-
-static Setup random_setup(Random *random)
-{
-    Setup setup = setup_plain();
-    setup.capacity.page_tokens = 4;
-    setup.capacity.page_count = random_between(random, 24, 80);
-    setup.capacity.slot_count = random_between(random, 1, 12);
-    setup.capacity.step_tokens = setup.capacity.slot_count + random_between(random, 0, 60);
-    setup.options.schedule_policy = random_one_in(random, 3) ? "lpm" : "fcfs";
-    setup.options.lora_eviction_policy = random_one_in(random, 3) ? "fifo" : "lru";
-    setup.options.enable_priority_scheduling = random_one_in(random, 3);
-    setup.rank_count = random_between(random, 1, 3);
-    setup.seed = random->state;
-    setup.delay_ns_max = random_between(random, 0, 3 * NS_PER_MS);
-    setup.grammar_ns_max = random_between(random, 0, 20 * NS_PER_MS);
-    setup.step_ns = random_one_in(random, 4) ? 100 * NS_PER_MS : NS_PER_MS;
-    return setup;
-}
-
-static void submit_random_job(Trial *trial)
-{
-    Random *random = &trial->random;
-    JobSpec spec = {.prompt = prompt,
-                    .prompt_tokens = random_between(random, 1, PROMPT_TOKENS),
-                    .max_new_tokens = random_between(random, 0, 40),
-                    .priority = random_between(random, 0, 1),
-                    .weights = trial->weights};
-    if (!random_one_in(random, 4))
-        spec.adapter = trial->adapters[random_between(random, 0, ADAPTERS_MAX - 1)];
-    simulation_submit(trial->simulation, &spec);
-}
-
-static void replace_adapter(Trial *trial)
-{
-    uint64_t *adapter = &trial->adapters[random_between(&trial->random, 0, ADAPTERS_MAX - 1)];
-    order(trial->simulation, PB__UPKEEP__KIND__UNLOAD_ADAPTER, *adapter, false);
-    *adapter = ++trial->last_adapter;
-    order(trial->simulation, PB__UPKEEP__KIND__LOAD_ADAPTER, *adapter, false);
-    await_answers(trial->simulation);
-}
-
-static void pause_for_a_while(Trial *trial)
-{
-    Simulation *simulation = trial->simulation;
-    const Observations *seen = simulation_observations(simulation);
-    bool retracts = random_one_in(&trial->random, 2), releases = random_one_in(&trial->random, 3);
-    simulation_control(simulation, retracts ? PB__CONTROL__KIND__RETRACT : PB__CONTROL__KIND__PAUSE);
-    if (releases)
-        order(simulation, PB__UPKEEP__KIND__RELEASE_MEMORY, 0, false);
-    await_answers(simulation);
-    size_t step_count = seen->steps.count;
-    assert_true(!(retracts || releases) || seen->load.used_tokens == 0);
-    assert_true(!releases || seen->load.cached_tokens == 0);
-    submit_random_job(trial);
-    simulation_run_for(simulation, NS_PER_SECOND);
-    assert_int_equal(seen->steps.count, step_count);
-    order(simulation, PB__UPKEEP__KIND__RESUME_MEMORY, 0, false);
-    simulation_control(simulation, PB__CONTROL__KIND__CONTINUE);
-}
-
-/* The requests that are paused in place go on, and leave the cache KV of the old weights. */
-static void update_weights(Trial *trial)
-{
-    Simulation *simulation = trial->simulation;
-    simulation_settle(simulation);
-    JobSpec spec = {
-        .prompt = prompt, .prompt_tokens = PROMPT_TOKENS, .max_new_tokens = 40, .weights = trial->weights++};
-    const Job *job = simulation_submit(simulation, &spec);
-    while (job->output_count == 0)
-        simulation_run_for(simulation, NS_PER_MS);
-    simulation_control(simulation, PB__CONTROL__KIND__PAUSE);
-    order(simulation, PB__UPKEEP__KIND__COMMIT_WEIGHTS, 0, false);
-    simulation_control(simulation, PB__CONTROL__KIND__CONTINUE);
-    simulation_settle(simulation);
-}
-
-static void act(Trial *trial)
-{
-    int32_t job_count = (int32_t)simulation_observations(trial->simulation)->jobs.count;
-    int32_t choice = random_between(&trial->random, 0, 29);
-    if (choice == 0)
-        update_weights(trial);
-    else if (choice == 1)
-        pause_for_a_while(trial);
-    else if (choice < 4)
-        replace_adapter(trial);
-    else if (choice < 7)
-        simulation_cancel(trial->simulation,
-                          (uint64_t)random_between(&trial->random, MAX(job_count - 4, 0), job_count));
-    else if (choice < 14)
-        simulation_run_for(trial->simulation, random_between(&trial->random, 0, 12) * NS_PER_MS);
-    else
-        submit_random_job(trial);
-}
-
-static void every_request_gets_its_own_adapter_and_weights(void **state)
+static void a_pause_runs_no_step_and_gives_up_what_its_mode_says(void **state)
 {
     (void)state;
-    uint64_t placements = 0, preemptions = 0, cached_tokens = 0;
-    for (uint64_t seed = 0; seed < SEED_COUNT; seed++) {
-        Trial trial = {{mix(seed, 0)}, .adapters = {1, 2, 3, 4, 5, 6}, .last_adapter = ADAPTERS_MAX};
-        int32_t slot_count = random_between(&trial.random, 1, 4);
-        trial.simulation = start_with(random_setup(&trial.random), slot_count, ADAPTERS_MAX, slot_count > 2);
-        for (int32_t actions = random_between(&trial.random, 1, 80); actions > 0; actions--)
-            act(&trial);
-        for (size_t i = 0; i < ADAPTERS_MAX; i++)
-            order(trial.simulation, PB__UPKEEP__KIND__UNLOAD_ADAPTER, trial.adapters[i], false);
-        simulation_settle(trial.simulation);
+    for (int32_t mode = 0; mode < 4; mode++) {
+        bool retracts = mode & 1, releases = mode & 2;
+        Simulation *simulation = start_with(setup_plain(), 1, 1, 0);
+        const Observations *seen = simulation_observations(simulation);
+        submit(simulation, 1, 100);
+        simulation_run_for(simulation, 10 * NS_PER_MS);
+        simulation_control(simulation, retracts ? PB__CONTROL__KIND__RETRACT : PB__CONTROL__KIND__PAUSE);
+        if (releases)
+            order(simulation, PB__UPKEEP__KIND__RELEASE_MEMORY, 0, false);
+        await_answers(simulation);
+        assert_int_equal(seen->load.used_tokens > 0, !retracts && !releases);
+        assert_int_equal(seen->load.cached_tokens > 0, retracts && !releases);
 
-        const Observations *seen = simulation_observations(trial.simulation);
-        assert_true(seen->loaded_adapters == 0 && seen->controls_refused == 0);
-        placements += (uint64_t)seen->adapter_placements;
-        preemptions += seen->load.preemptions;
-        cached_tokens += seen->load.prompt_tokens_cached;
-        simulation_destroy(trial.simulation);
+        size_t step_count = seen->steps.count;
+        submit(simulation, 0, 1);
+        simulation_run_for(simulation, NS_PER_SECOND);
+        assert_int_equal(seen->steps.count, step_count);
+        order(simulation, PB__UPKEEP__KIND__RESUME_MEMORY, 0, false);
+        simulation_control(simulation, PB__CONTROL__KIND__CONTINUE);
+        simulation_destroy(simulation);
     }
-    assert_true(placements > UINT64_C(5) * SEED_COUNT && preemptions > SEED_COUNT && cached_tokens > SEED_COUNT);
 }
 
 int main(void)
@@ -250,8 +165,9 @@ int main(void)
         cmocka_unit_test(eviction_follows_the_policy),
         cmocka_unit_test(filling_a_slot_stalls_nobody),
         cmocka_unit_test(a_busy_adapter_cannot_keep_its_slot_for_ever),
+        cmocka_unit_test(one_shard_cannot_keep_a_slot_from_another),
         cmocka_unit_test(the_refusal_of_the_ranks_is_passed_on),
-        cmocka_unit_test(every_request_gets_its_own_adapter_and_weights),
+        cmocka_unit_test(a_pause_runs_no_step_and_gives_up_what_its_mode_says),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

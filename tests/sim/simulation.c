@@ -6,23 +6,12 @@
 #include "tests/sim/fake_front.h"
 #include "tests/sim/fake_upkeep.h"
 #include "tests/sim/random.h"
+#include "tests/sim/wire.h"
 #include "tests/unit/expect.h"
 
 enum {
     STEPS_WITHOUT_OUTPUT_MAX = 2000, /* more than any prompt here needs, even a row at a time */
 };
-
-typedef struct {
-    int64_t due_ns;
-    uint8_t *bytes;
-    size_t length;
-} Letter;
-
-/* Delivers in order. */
-typedef struct {
-    ARRAY(Letter) letters;
-    size_t delivered;
-} Wire;
 
 typedef struct {
     FakeWorker *worker;
@@ -62,31 +51,16 @@ Setup setup_plain(void)
     return setup;
 }
 
-static int64_t wire_due_ns(const Wire *wire)
-{
-    return wire->delivered < wire->letters.count ? wire->letters.items[wire->delivered].due_ns : NO_DEADLINE;
-}
-
 static void post(Simulation *simulation, Wire *wire, const ProtobufCMessage *message, int64_t sent_ns)
 {
-    Letter letter = {
-        .due_ns = sent_ns + random_between(&simulation->random, 0, simulation->setup.delay_ns_max),
-        .bytes = memory_allocate(protobuf_c_message_get_packed_size(message), 1),
-    };
-    letter.length = protobuf_c_message_pack(message, letter.bytes);
-    array_push(&wire->letters, letter);
+    wire_post(wire, message, sent_ns + random_between(&simulation->random, 0, simulation->setup.delay_ns_max));
 }
 
 /* Returns NULL if nothing is due. The message before it is forgotten, so ASan sees anything borrowed from that. */
 static void *collect(Simulation *simulation, Wire *wire, const ProtobufCMessageDescriptor *type)
 {
     arena_reset(&simulation->inbound);
-    if (wire_due_ns(wire) > simulation->seen.now_ns)
-        return NULL;
-    Letter letter = wire->letters.items[wire->delivered++];
-    void *message = message_unpack(&simulation->inbound, type, letter.bytes, letter.length);
-    free(letter.bytes);
-    return message;
+    return wire_due_ns(wire) <= simulation->seen.now_ns ? wire_take(wire, type, &simulation->inbound) : NULL;
 }
 
 /* What the scheduler sends. Workers act on it at once, and it is their answers that take the time. */
@@ -99,73 +73,21 @@ static uint64_t steps_reported_by_all(const Simulation *simulation)
     return least;
 }
 
-/* The first shard's header is kept, and the others' must be the same. */
-static void check_header(Simulation *simulation, int32_t shard, const Pb__Step *step, int32_t rows)
-{
-    const Pb__StepHeader *header = step->header;
-    const Options *options = &simulation->setup.options;
-    size_t shard_count = (size_t)options_shard_count(options);
-    bool is_split = header && header->n_shard_rows == 2 * shard_count;
-    EXPECT(is_split || !options->enable_two_batch_overlap || rows < options->two_batch_min_tokens,
-           "a large step is whole");
-    if (!header) {
-        assert_int_equal(shard_count, 1);
-        return;
-    }
-    if (shard == 0) {
-        arena_reset(&simulation->header_arena);
-        simulation->header = message_copy(&simulation->header_arena, &header->base);
-    }
-    const Pb__StepHeader *first = simulation->header;
-    assert_int_equal(header->n_shard_rows, first->n_shard_rows);
-    assert_memory_equal(header->shard_rows, first->shard_rows, header->n_shard_rows * sizeof(int32_t));
-    assert_true(header->has_long == first->has_long && header->is_captured == first->is_captured);
-
-    assert_true(is_split ? options->enable_two_batch_overlap : header->n_shard_rows == shard_count);
-    int32_t leading = header->shard_rows[shard], trailing = is_split ? header->shard_rows[shard_count + shard] : 0;
-    if (header->is_captured)
-        EXPECT(leading + trailing >= rows && leading == header->shard_rows[0] && (!is_split || trailing == leading),
-               "a graph does not fit a shard");
-    else
-        EXPECT(leading + trailing == rows && (!is_split || leading == (rows + 1) / 2),
-               "an eager step is padded, or split unevenly");
-    for (size_t i = 0; i < step->n_token_counts; i++)
-        EXPECT(step->token_counts[i] <= 1 || header->has_long, "the header hides a prompt");
-    EXPECT(step->n_guess_depths == 0 || header->has_long, "the header hides guesses");
-}
-
 static void record_step(Simulation *simulation, int32_t shard, const Pb__Step *step)
 {
     Observations *seen = &simulation->seen;
     const Options *options = &simulation->setup.options;
-    int32_t shard_count = options_shard_count(options), decode_count = 0;
-    assert_int_equal(shard, simulation->step_messages++ % shard_count);
-    if (shard == 0)
+    assert_int_equal(shard, simulation->step_messages++ % options_shard_count(options));
+    if (shard == 0) {
         array_push(&seen->steps, (StepRecord){.issued_ns = seen->now_ns});
-    for (size_t i = 0; i < step->n_token_counts; i++)
-        decode_count += step->token_counts[i] == 0;
-    Speculation speculation = speculation_of(options);
-    int32_t guessed_rows = 0;
-    for (size_t i = 0; i < step->n_guess_depths; i++)
-        guessed_rows += speculation_rows(&speculation, step->guess_depths[i]) - 1;
-    check_header(simulation, shard, step, decode_count + guessed_rows + (int32_t)step->n_tokens);
-
-    StepRecord *record = &seen->steps.items[seen->steps.count - 1];
-    record->decode_count += decode_count;
-    record->guessed_rows += guessed_rows;
-    record->row_count += decode_count + guessed_rows + (int32_t)step->n_tokens;
-    record->idle_shards += step->n_slots == 0;
-    record->prefilling_shards += step->n_tokens > 0;
-    record->is_split = step->header && step->header->n_shard_rows > (size_t)shard_count;
-    record->is_captured = step->header && step->header->is_captured;
-    EXPECT(record->idle_shards < shard_count, "a step is empty");
+        arena_reset(&simulation->header_arena);
+        simulation->header = step->header ? message_copy(&simulation->header_arena, &step->header->base) : NULL;
+    }
+    step_record_add(&seen->steps.items[seen->steps.count - 1], options, shard, step, simulation->header);
 
     uint64_t in_flight = seen->steps.count - steps_reported_by_all(simulation);
     seen->deepest_flight = MAX(seen->deepest_flight, in_flight);
     EXPECT(in_flight <= (options->disable_overlap_schedule ? 1 : 2), "too many steps are in flight");
-    EXPECT(options->chunked_prefill_size <= 0 ||
-               step->n_tokens <= (size_t)MAX(options->chunked_prefill_size / shard_count, 1),
-           "a step has more prompt rows than --chunked-prefill-size");
     EXPECT(seen->steps.count - simulation->last_output_step < STEPS_WITHOUT_OUTPUT_MAX, "steps run but nothing comes");
 }
 
@@ -185,16 +107,21 @@ static void answer(Simulation *simulation, Rank *rank, Pb__Done done)
     Pb__FromWorker reply = PB__FROM_WORKER__INIT;
     reply.done = (Pb__Done *[]){&done};
     reply.n_done = 1;
-    int64_t work_ns = random_between(&simulation->random, 0, simulation->setup.grammar_ns_max);
+    int64_t work_ns = random_between(&simulation->random, 0, simulation->setup.errand_ns_max);
     post(simulation, &rank->answers, &reply.base, simulation->seen.now_ns + work_ns);
 }
 
 static void obey_order(Simulation *simulation, Rank *rank, const Pb__Upkeep *order)
 {
+    const Pb__Capacity *capacity = &simulation->setup.capacity;
+    if (order->kind == PB__UPKEEP__KIND__COMMIT_WEIGHTS)
+        fake_worker_set_weights(rank->worker, (int32_t)order->fingerprint);
+    if (order->kind == PB__UPKEEP__KIND__RELEASE_MEMORY && order->kv_cache)
+        memset(fake_worker_page(rank->worker, 0), 0, sizeof(uint64_t) * capacity->page_count * capacity->page_tokens);
     Pb__UpkeepDone done;
     Pb__FromWorker reply = PB__FROM_WORKER__INIT;
     reply.upkeep_done = &done;
-    int64_t work_ns = random_between(&simulation->random, 0, simulation->setup.grammar_ns_max);
+    int64_t work_ns = random_between(&simulation->random, 0, simulation->setup.errand_ns_max);
     if (fake_upkeep_obey(&rank->upkeep, order, steps_reported_by_all(simulation), &done))
         post(simulation, &rank->answers, &reply.base, simulation->seen.now_ns + work_ns);
     simulation->seen.adapter_placements = rank->upkeep.placements;
@@ -212,12 +139,15 @@ static void adopt_peer_requests(Simulation *simulation, int32_t shard, const Pb_
         const Request *request = sequence->request;
         if (!request->is_for_peer)
             continue;
-        JobSpec spec = {.prompt = request->tokens.items, .prompt_tokens = request->prompt_tokens, .shard = shard};
+        JobSpec spec = {.prompt = request->tokens.items,
+                        .prompt_tokens = request->prompt_tokens,
+                        .shard = shard,
+                        .adapter = request->adapter ? request->adapter->id : 0};
         Text salt = request_client_salt(request);
         if (salt.length)
             memcpy(&spec.salt, salt.bytes, sizeof spec.salt);
         Job *job = job_create(simulation->seen.jobs.count, &spec);
-        job->is_finished = true;
+        job->is_finished = job->is_for_peer = true;
         array_push(&simulation->seen.jobs, job);
         plan->admissions[i]->sampling->top_k = (int32_t)job->id;
         simulation->last_output_step = simulation->seen.steps.count;
@@ -441,23 +371,15 @@ static void start_instance(Simulation *simulation)
     }
 }
 
-static void cut(Wire *wire)
-{
-    for (size_t i = wire->delivered; i < wire->letters.count; i++)
-        free(wire->letters.items[i].bytes);
-    free(wire->letters.items);
-    *wire = (Wire){0};
-}
-
 static void end_instance(Simulation *simulation)
 {
     scheduler_destroy(simulation->scheduler);
-    cut(&simulation->from_front);
+    wire_cut(&simulation->from_front);
     for (Rank *rank = simulation->ranks; rank < simulation->ranks + simulation->setup.rank_count; rank++) {
         fake_worker_destroy(rank->worker);
         free(rank->upkeep.loaded.items);
-        cut(&rank->results);
-        cut(&rank->answers);
+        wire_cut(&rank->results);
+        wire_cut(&rank->answers);
         *rank = (Rank){0};
     }
 }
@@ -472,6 +394,11 @@ void simulation_restart(Simulation *simulation)
     seen->load.running_requests = seen->load.waiting_requests = 0;
     seen->load.used_tokens = seen->load.cached_tokens = seen->load.pending_tokens = 0;
     memset(seen->shard_loads, 0, sizeof seen->shard_loads);
+}
+
+void simulation_resubmit(Simulation *simulation)
+{
+    const Observations *seen = &simulation->seen;
     for (size_t id = 0; id < seen->jobs.count; id++) {
         Job *job = seen->jobs.items[id];
         if (job->is_finished)
@@ -493,6 +420,7 @@ Simulation *simulation_create(const Setup *setup)
     simulation->limits = (FrontLimits){
         .vocabulary_size = capacity->vocabulary_size,
         .request_tokens_max = MIN(capacity->context_tokens, (capacity->page_count - 1) * capacity->page_tokens),
+        .prompt_tokens_max = capacity->keeps_prompts_whole ? capacity->step_tokens : INT32_MAX,
         .bounds_queue = setup->options.max_queued_requests > 0,
     };
     start_instance(simulation);

@@ -5,34 +5,30 @@
 #include "scheduler_proc/scheduler.h"
 #include "tests/sim/fake_worker.h"
 #include "tests/sim/job.h"
+#include "tests/sim/step_record.h"
 
 enum {
     SIMULATED_RANKS_MAX = 4,
 };
+
+typedef enum {
+    MEDIA_NONE,
+    MEDIA_IMAGES,
+    MEDIA_AUDIO,
+} MediaKind;
 
 typedef struct {
     Options options;
     Pb__Capacity capacity;
     int32_t rank_count;
     uint64_t seed;
-    int32_t delay_ns_max; /* of a message; a grammar or an order takes up to grammar_ns_max more */
-    int32_t grammar_ns_max;
+    int32_t delay_ns_max; /* of a message; a grammar or an order takes up to errand_ns_max more */
+    int32_t errand_ns_max;
     int64_t step_ns;
     int64_t row_ns;
     int32_t guess_hit_percent;
+    MediaKind media;
 } Setup;
-
-/* Over all shards. */
-typedef struct {
-    int64_t issued_ns;
-    int32_t row_count;
-    int32_t decode_count;
-    int32_t guessed_rows;
-    int32_t idle_shards;
-    int32_t prefilling_shards;
-    bool is_split;
-    bool is_captured;
-} StepRecord;
 
 /* What tests may look at. */
 typedef struct {
@@ -65,8 +61,10 @@ const Job *simulation_submit(Simulation *simulation, const JobSpec *spec);
 void simulation_cancel(Simulation *simulation, uint64_t id);
 void simulation_control(Simulation *simulation, Pb__Control__Kind kind);
 void simulation_order(Simulation *simulation, Pb__Upkeep *order);
-/* Loses the scheduler, the ranks and every message on its way, and submits the open jobs to new ones. */
+/* Loses the scheduler, the ranks and every message on its way, and starts new ones. */
 void simulation_restart(Simulation *simulation);
+/* Gives those the open jobs, but for the cancelled ones, which end here. */
+void simulation_resubmit(Simulation *simulation);
 void simulation_run_for(Simulation *simulation, int64_t duration_ns);
 
 /* For those who join several servers (split.h). Waking lets the scheduler act on what they have done to it. */

@@ -304,11 +304,8 @@ void split_break(Split *split, int32_t prefill, Fault fault, int32_t duration_ms
 
 static bool is_busy(const Node *node)
 {
-    const JobList *jobs = &simulation_observations(node->simulation)->jobs;
-    for (size_t i = 0; i < jobs->count; i++)
-        if (!jobs->items[i]->is_finished)
-            return true;
-    return simulation_scheduler(node->simulation)->requests.count > 0;
+    return job_list_has_open(&simulation_observations(node->simulation)->jobs) ||
+           simulation_scheduler(node->simulation)->requests.count > 0;
 }
 
 void split_settle(Split *split)
@@ -330,24 +327,62 @@ void split_settle(Split *split)
 
 /* Setting up */
 
-static void start_node(Split *split, const Setup *setup, bool is_prefill)
+static void start_relay(Node *node)
 {
-    Node *node = &split->nodes[split->node_count++];
-    *node = (Node){split, setup, .simulation = simulation_create(setup)};
-    terms_start(&node->terms, setup->rank_count);
+    terms_start(&node->terms, node->setup->rank_count);
     Pb__PagePort port = PB__PAGE_PORT__INIT;
     port.host = "";
     port.port = 1;
     Pb__MoverHello hello = PB__MOVER_HELLO__INIT;
     hello.port = &port;
-    for (int32_t rank = 0; rank < setup->rank_count; rank++)
+    for (int32_t rank = 0; rank < node->setup->rank_count; rank++)
         terms_take_hello(&node->terms, rank, &hello);
     RemoteOutlet outlet = {node, to_movers, to_peer, dial, hang_up};
     Scheduler *scheduler = simulation_scheduler(node->simulation);
-    if (is_prefill)
+    if (disaggregation_is_prefill(&node->setup->options))
         node->supplier = supplier_create(scheduler, &node->terms, (SiblingHosts){0}, outlet);
     else
         node->fetcher = fetcher_create(scheduler, &node->terms, outlet);
+}
+
+static void end_relay(Node *node)
+{
+    fetcher_destroy(node->fetcher);
+    supplier_destroy(node->supplier);
+    terms_release(&node->terms);
+    for (FakeMover *mover = node->movers; mover < node->movers + COUNT_OF(node->movers); mover++) {
+        free(mover->sources.items);
+        free(mover->copies.items);
+        *mover = (FakeMover){0};
+    }
+}
+
+static void start_node(Split *split, const Setup *setup)
+{
+    Node *node = &split->nodes[split->node_count++];
+    *node = (Node){split, setup, .simulation = simulation_create(setup)};
+    start_relay(node);
+}
+
+/* A new decode instance numbers its lines afresh, so the old connections lose theirs. */
+void split_restart(Split *split, Simulation *simulation)
+{
+    Node *node = split->nodes;
+    while (node->simulation != simulation)
+        node++;
+    for (size_t i = 0; i < split->connections.count; i++) {
+        Connection *connection = &split->connections.items[i];
+        connection->is_closed |= connection->decode == node || connection->prefill == node;
+        connection->line = connection->decode == node ? 0 : connection->line;
+    }
+    size_t kept = 0;
+    for (size_t i = 0; i < split->letters.count; i++)
+        if (split->letters.items[i].node != node)
+            split->letters.items[kept++] = split->letters.items[i];
+    split->letters.count = kept;
+    end_relay(node);
+    simulation_restart(simulation);
+    start_relay(node);
 }
 
 Split *split_create(const SplitSetup *setup)
@@ -355,9 +390,9 @@ Split *split_create(const SplitSetup *setup)
     Split *split = NEW(Split);
     *split = (Split){*setup, .random = {setup->seed}};
     for (int32_t i = 0; i < setup->prefill_count; i++)
-        start_node(split, &split->setup.prefills[i], true);
+        start_node(split, &split->setup.prefills[i]);
     for (int32_t i = 0; i < setup->decode_count; i++)
-        start_node(split, &split->setup.decodes[i], false);
+        start_node(split, &split->setup.decodes[i]);
     return split;
 }
 
@@ -366,13 +401,7 @@ void split_destroy(Split *split)
     split_settle(split);
     for (Node *node = split->nodes; node < split->nodes + split->node_count; node++) {
         simulation_destroy(node->simulation);
-        fetcher_destroy(node->fetcher);
-        supplier_destroy(node->supplier);
-        terms_release(&node->terms);
-        for (size_t rank = 0; rank < COUNT_OF(node->movers); rank++) {
-            free(node->movers[rank].sources.items);
-            free(node->movers[rank].copies.items);
-        }
+        end_relay(node);
     }
     free(split->connections.items);
     free(split->letters.items);

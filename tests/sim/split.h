@@ -51,5 +51,7 @@ SplitTotals split_totals(const Split *split);
 
 void split_run_for(Split *split, int32_t duration_ms);
 void split_break(Split *split, int32_t prefill, Fault fault, int32_t duration_ms);
+/* As simulation_restart, for one of its servers, whose connections end too. */
+void split_restart(Split *split, Simulation *simulation);
 /* Runs until no server has a request, and then checks each as simulation_settle does. */
 void split_settle(Split *split);

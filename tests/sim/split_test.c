@@ -1,17 +1,17 @@
-/* Prefill and decode servers under faults. `split_test FIRST COUNT` runs other seeds, or one again. */
-#include <inttypes.h>
-
+/* Prefill and decode servers under faults. */
 #include "common/arithmetic.h"
 #include "common/log.h"
+#include "tests/sim/campaign.h"
 #include "tests/sim/split.h"
 #include "tests/sim/traffic.h"
 #include "tests/unit/expect.h"
 
 enum {
     DEFAULT_SEED_COUNT = 2000,
-    ACTIONS_MAX = 60,
+    ACTIONS_MAX = 80,
     PATIENCE_MS = 100,
     LONG_PROMPT_TOKENS = 2049,
+    WIND_DOWN_MS_MAX = 60000,
     FOR_EVER_MS = 1 << 30,
 };
 
@@ -153,10 +153,11 @@ static void a_cancel_frees_both_sides_at_once(void **state)
 /* Random ones */
 
 typedef struct {
-    uint64_t seed; /* the one being run */
-    uint64_t end_seed;
     SplitTotals totals;
-} Campaign;
+    uint64_t adapted_fetches; /* in runs whose servers have adapters, and so on */
+    uint64_t updated_fetches;
+    uint64_t restarted_fetches;
+} Coverage;
 
 static SplitSetup random_split(Random *random)
 {
@@ -173,77 +174,128 @@ static SplitSetup random_split(Random *random)
         capacity->page_tokens = first->page_tokens;
         capacity->window_tokens = capacity->window_page_count = 0;
         capacity->vocabulary_size = first->vocabulary_size;
+        one->options.enable_lora = setup.prefills[0].options.enable_lora;
         bool is_listed = !is_prefill && !random_one_in(random, 3);
         disaggregate(one, is_prefill ? "prefill" : "decode", SERVER_LISTS[is_listed ? setup.prefill_count : 0]);
     }
     return setup;
 }
 
-/* A prefill server has clients of its own too, which compete for its pages. */
-static void act(Random *random, Split *split, const SplitSetup *setup)
+typedef struct {
+    Random random;
+    SplitSetup setup;
+    Split *split;
+    FakeSteward stewards[2 * SPLIT_SIDE_MAX]; /* the prefill servers' first */
+    int32_t server_count;
+    bool has_restarted;
+} Trial;
+
+static void start_trial(Trial *trial)
 {
-    int32_t choice = random_between(random, 0, 19);
+    const SplitSetup *setup = &trial->setup;
+    trial->setup = random_split(&trial->random);
+    trial->split = split_create(setup);
+    for (int32_t i = 0; i < setup->prefill_count; i++)
+        trial->stewards[trial->server_count++] =
+            fake_steward_make(split_prefill(trial->split, i), &setup->prefills[i].options);
+    for (int32_t i = 0; i < setup->decode_count; i++)
+        trial->stewards[trial->server_count++] =
+            fake_steward_make(split_decode(trial->split, i), &setup->decodes[i].options);
+}
+
+static void restart_any(Trial *trial)
+{
+    FakeSteward *steward = &trial->stewards[random_between(&trial->random, 0, trial->server_count - 1)];
+    split_restart(trial->split, steward->simulation);
+    fake_steward_restore(steward);
+    trial->has_restarted = true;
+}
+
+static void update_all(Trial *trial)
+{
+    int32_t weights = 1 - trial->stewards[0].wanted_weights;
+    for (int32_t i = 0; i < trial->server_count; i++)
+        fake_steward_update(&trial->stewards[i], weights);
+}
+
+/* A prefill server has clients of its own too, which compete for its pages. */
+static void act(Trial *trial)
+{
+    Random *random = &trial->random;
+    const SplitSetup *setup = &trial->setup;
+    int32_t choice = random_between(random, 0, 81);
     int32_t prefill = random_between(random, 0, setup->prefill_count - 1);
     int32_t decode = random_between(random, 0, setup->decode_count - 1);
     JobSpec routed = {.prefill_host = SPLIT_HOST, .prefill_port = SPLIT_FIRST_PORT + prefill};
-    if (choice < 2)
-        split_break(split, prefill, random_between(random, 0, FAULT_COUNT - 1),
+    bool has_acted = true;
+    if (choice < 8)
+        split_break(trial->split, prefill, random_between(random, 0, FAULT_COUNT - 1),
                     random_between(random, 0, random_one_in(random, 2) ? 20 : 2 * PATIENCE_MS));
-    else if (choice < 8)
-        split_run_for(split, random_between(random, 0, 20));
-    else if (choice < 10)
-        traffic_act(random, split_prefill(split, prefill), &setup->prefills[prefill], (JobSpec){0});
+    else if (choice < 32)
+        has_acted = false;
+    else if (choice < 40)
+        has_acted = traffic_act(random, &trial->stewards[prefill], &setup->prefills[prefill], (JobSpec){0});
+    else if (choice < 80)
+        has_acted = traffic_act(random, &trial->stewards[setup->prefill_count + decode], &setup->decodes[decode],
+                                random_one_in(random, 4) ? (JobSpec){0} : routed);
     else
-        traffic_act(random, split_decode(split, decode), &setup->decodes[decode],
-                    random_one_in(random, 4) ? (JobSpec){0} : routed);
+        (choice == 80 ? restart_any : update_all)(trial);
+    if (!has_acted)
+        split_run_for(trial->split, random_between(random, 0, 20));
+    for (int32_t i = 0; i < trial->server_count; i++)
+        fake_steward_advance(&trial->stewards[i]);
 }
 
-static void run_seed(Campaign *campaign)
+static void wind_down(Trial *trial)
 {
-    Random random = {mix(campaign->seed, 0)};
-    SplitSetup setup = random_split(&random);
-    Split *split = split_create(&setup);
-    for (int32_t actions = random_between(&random, 1, ACTIONS_MAX); actions > 0; actions--)
-        act(&random, split, &setup);
-    split_settle(split);
-    SplitTotals totals = split_totals(split);
-    campaign->totals.fetches += totals.fetches;
-    campaign->totals.failures += totals.failures;
-    campaign->totals.local_prefills += totals.local_prefills;
-    campaign->totals.abandoned_copies += totals.abandoned_copies;
-    split_destroy(split);
+    for (int32_t i = 0; i < trial->server_count; i++)
+        fake_steward_continue(&trial->stewards[i]);
+    for (int32_t i = 0, waited_ms = 0; i < trial->server_count; i++) {
+        for (; !fake_steward_advance(&trial->stewards[i]); waited_ms++) {
+            EXPECT(waited_ms < WIND_DOWN_MS_MAX, "a change never ends");
+            split_run_for(trial->split, 1);
+        }
+    }
+    split_settle(trial->split);
+}
+
+static void run_seed(uint64_t seed, Coverage *coverage)
+{
+    Trial trial = {.random = {mix(seed, 0)}};
+    start_trial(&trial);
+    for (int32_t actions = random_between(&trial.random, 1, ACTIONS_MAX); actions > 0; actions--)
+        act(&trial);
+    wind_down(&trial);
+    SplitTotals totals = split_totals(trial.split);
+    coverage->adapted_fetches += trial.stewards[0].last_adapter ? totals.fetches : 0;
+    coverage->updated_fetches += trial.stewards[0].update_count ? totals.fetches : 0;
+    coverage->restarted_fetches += trial.has_restarted ? totals.fetches : 0;
+    coverage->totals.fetches += totals.fetches;
+    coverage->totals.failures += totals.failures;
+    coverage->totals.local_prefills += totals.local_prefills;
+    coverage->totals.abandoned_copies += totals.abandoned_copies;
+    split_destroy(trial.split);
 }
 
 static void no_fault_changes_an_answer_or_leaks_a_page(void **state)
 {
     Campaign *campaign = *state;
-    uint64_t seed_count = campaign->end_seed - campaign->seed;
+    Coverage coverage = {0};
     for (; campaign->seed < campaign->end_seed; campaign->seed++)
-        run_seed(campaign);
-    SplitTotals totals = campaign->totals;
-    print_message("%" PRIu64 " seeds, %" PRIu64 " fetches, %" PRIu64 " failed tries, %" PRIu64
-                  " local prefills, %" PRIu64 " abandoned copies\n",
-                  seed_count, totals.fetches, totals.failures, totals.local_prefills, totals.abandoned_copies);
-    if (seed_count < DEFAULT_SEED_COUNT)
-        return;
-    /* The traffic must be hard enough to prove something. */
-    assert_true(totals.fetches > seed_count && totals.failures > seed_count / 4);
-    assert_true(totals.local_prefills > seed_count / 4 && totals.abandoned_copies > seed_count / 4);
-}
-
-static int name_failing_seed(void **state)
-{
-    const Campaign *campaign = *state;
-    if (campaign->seed < campaign->end_seed)
-        print_error("To see this again: split_test %" PRIu64 " 1\n", campaign->seed);
-    return 0;
+        run_seed(campaign->seed, &coverage);
+    campaign_expect(campaign, "fetches", coverage.totals.fetches, 80);
+    campaign_expect(campaign, "failed tries", coverage.totals.failures, 35);
+    campaign_expect(campaign, "local prefills", coverage.totals.local_prefills, 100);
+    campaign_expect(campaign, "abandoned copies", coverage.totals.abandoned_copies, 6);
+    campaign_expect(campaign, "fetches beside adapters", coverage.adapted_fetches, 25);
+    campaign_expect(campaign, "fetches beside updates", coverage.updated_fetches, 30);
+    campaign_expect(campaign, "fetches beside restarts", coverage.restarted_fetches, 35);
 }
 
 int main(int count, char **arguments)
 {
     log_start("split", LOG_LEVEL_ERROR);
-    Campaign campaign = {.seed = count > 1 ? strtoull(arguments[1], NULL, 10) : 0};
-    campaign.end_seed = campaign.seed + (count > 2 ? strtoull(arguments[2], NULL, 10) : DEFAULT_SEED_COUNT);
+    Campaign campaign = campaign_from_arguments(count, arguments, DEFAULT_SEED_COUNT);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(pages_stream_while_the_prompt_is_computed),
         cmocka_unit_test(a_scored_prompt_is_scored_by_the_peer),
@@ -251,8 +303,8 @@ int main(int count, char **arguments)
         cmocka_unit_test(a_lost_peer_is_replaced_in_time_and_taken_back),
         cmocka_unit_test(a_peer_whose_step_never_ends_is_given_up),
         cmocka_unit_test(a_cancel_frees_both_sides_at_once),
-        cmocka_unit_test_prestate_setup_teardown(no_fault_changes_an_answer_or_leaks_a_page, NULL, name_failing_seed,
-                                                 &campaign),
+        cmocka_unit_test_prestate_setup_teardown(no_fault_changes_an_answer_or_leaks_a_page, NULL,
+                                                 campaign_name_failing_seed, &campaign),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

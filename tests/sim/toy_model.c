@@ -20,7 +20,8 @@ static uint64_t read_prompt(Yield *yield, const JobSpec *spec)
     for (int32_t position = 0; position < spec->prompt_tokens; position++) {
         if (spec->first_scored_position && position >= spec->first_scored_position)
             add_score(yield, spec, context, position, spec->prompt[position]);
-        context = toy_attend(context, toy_kv(spec, context, spec->prompt[position]));
+        int32_t input = toy_input(spec->media, position, spec->prompt[position]);
+        context = toy_attend(context, toy_kv(spec, spec->weights, context, input));
         bool draws = position == spec->prompt_tokens - 1 && spec->max_new_tokens;
         if (spec->hidden_states == PB__SCORING__HIDDEN_STATES__ALL && !draws)
             add_hidden_state(yield, context, position);
@@ -46,7 +47,7 @@ static Pb__Finish__Reason generate(Yield *yield, const JobSpec *spec, uint64_t c
             return PB__FINISH__REASON__STOP_TOKEN;
         if (toy_grammar_has_ended(grammar_state))
             return PB__FINISH__REASON__GRAMMAR_END;
-        context = toy_attend(context, toy_kv(spec, context, token));
+        context = toy_attend(context, toy_kv(spec, spec->weights, context, token));
     }
     return PB__FINISH__REASON__LENGTH;
 }

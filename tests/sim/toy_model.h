@@ -16,10 +16,20 @@ static inline uint64_t toy_attend(uint64_t context, uint64_t kv)
 }
 
 /* A real model never sees the salt. Here it marks the KV, so that a hit across salts shows. */
-static inline uint64_t toy_kv(const JobSpec *spec, uint64_t context, int32_t token)
+static inline uint64_t toy_kv(const JobSpec *spec, int32_t weights, uint64_t context, int32_t input)
 {
-    uint64_t weights = spec->adapter << 32 | (uint64_t)spec->weights << 16;
-    return mix(mix(context, (uint64_t)token), weights ^ (uint64_t)spec->salt);
+    return mix(mix(context, (uint64_t)input), spec->adapter << 32 | (uint64_t)weights << 16 | (uint64_t)spec->salt);
+}
+
+static inline bool toy_media_covers(JobMedia media, int32_t position)
+{
+    return position >= media.position && position < media.position + media.token_count;
+}
+
+/* What a position computes its KV from. */
+static inline int32_t toy_input(JobMedia media, int32_t position, int32_t token)
+{
+    return toy_media_covers(media, position) ? -(media.content << 16 | media.token_count) : token;
 }
 
 static inline int32_t toy_draw(uint64_t context, uint64_t seed, uint64_t grammar_state, int32_t vocabulary_size)

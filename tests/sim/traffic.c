@@ -6,6 +6,8 @@
 enum {
     PROMPT_TOKENS_MAX = 64,
     NEW_TOKENS_MAX = 56,
+    CROWD_JOBS = 3,
+    CROWD_TOKENS_MAX = 64, /* of each */
 };
 
 static void choose_speculation(Random *random, Setup *setup)
@@ -58,12 +60,43 @@ Setup traffic_random_setup(Random *random)
     capacity->graph_tokens = random_between(random, 0, capacity->slot_count);
     setup.seed = random->state;
     setup.delay_ns_max = random_one_in(random, 2) ? 0 : random_between(random, 0, 3 * NS_PER_MS);
-    setup.grammar_ns_max = random_between(random, 0, 20 * NS_PER_MS);
+    setup.errand_ns_max = random_between(random, 0, 20 * NS_PER_MS);
     if (random_one_in(random, 3))
         choose_speculation(random, &setup);
     else if (random_one_in(random, 3))
         choose_window(random, capacity);
+    options->enable_lora = random_one_in(random, 3);
+    options->max_loras_per_batch = random_between(random, 1, STEWARD_ADAPTERS - 1);
+    options->lora_eviction_policy = random_one_in(random, 3) ? "fifo" : "lru";
     return setup;
+}
+
+void traffic_choose_model(Random *random, Setup *setup)
+{
+    Options *options = &setup->options;
+    if (options->speculative_algorithm || options->enable_two_batch_overlap)
+        return;
+    int32_t choice = random_between(random, 0, 5);
+    if (choice < 2 && !options->enable_lora) {
+        setup->media =
+            choice == 0 || setup->capacity.window_tokens || setup->rank_count > 1 ? MEDIA_IMAGES : MEDIA_AUDIO;
+    } else if (choice == 2 && !setup->capacity.window_tokens) {
+        setup->capacity.keeps_prompts_whole = true;
+        options->chunked_prefill_size = 0;
+    }
+}
+
+/* From few enough that jobs often have the same one, or another in the same place. */
+static JobMedia choose_media(Random *random, MediaKind kind, int32_t *prompt, int32_t prompt_tokens)
+{
+    JobMedia media = {random_between(random, 1, 2), .token_count = random_one_in(random, 2) ? 4 : 18};
+    media.is_attended = kind == MEDIA_AUDIO;
+    media.position = kind == MEDIA_IMAGES && random_one_in(random, 2) ? 3 : 0;
+    if (media.position + media.token_count + media.is_attended > prompt_tokens || random_one_in(random, 4))
+        return (JobMedia){0};
+    for (int32_t i = 0; i < media.token_count; i++)
+        prompt[media.position + i] = MEDIA_TOKEN;
+    return media;
 }
 
 static void choose_extras(Random *random, JobSpec *spec)
@@ -83,6 +116,13 @@ static void choose_extras(Random *random, JobSpec *spec)
     spec->top_count = random_between(random, 0, 2);
     if (random_one_in(random, 6))
         spec->hidden_states = random_between(random, PB__SCORING__HIDDEN_STATES__LAST, PB__SCORING__HIDDEN_STATES__ALL);
+    if (random_one_in(random, 6))
+        spec->min_new_tokens = random_between(random, 0, spec->max_new_tokens);
+    /* Attended positions have no rows, and so yield nothing. */
+    if (spec->media.is_attended) {
+        spec->first_scored_position += spec->first_scored_position ? spec->media.token_count : 0;
+        spec->hidden_states = PB__SCORING__HIDDEN_STATES__NONE;
+    }
 }
 
 /* Copies the start of an earlier job's prompt and output, as the next turn of a conversation would. */
@@ -97,7 +137,7 @@ static int32_t continue_earlier_job(Random *random, const JobList *jobs, int32_t
     return count;
 }
 
-static void submit_random_jobs(Random *random, Simulation *simulation, const Setup *setup, JobSpec routing)
+static void submit_random_jobs(Random *random, Simulation *simulation, const Setup *setup, JobSpec common)
 {
     int32_t vocabulary_size = setup->capacity.vocabulary_size;
     const JobList *jobs = &simulation_observations(simulation)->jobs;
@@ -106,30 +146,71 @@ static void submit_random_jobs(Random *random, Simulation *simulation, const Set
     int32_t length = count + random_between(random, count ? 0 : 1, random_one_in(random, 4) ? 48 : 8);
     for (; count < MIN(length, PROMPT_TOKENS_MAX); count++)
         prompt[count] = random_between(random, 0, vocabulary_size - 1);
+    if (setup->media)
+        common.media = choose_media(random, setup->media, prompt, count);
 
     for (int32_t choices = random_one_in(random, 5) ? random_between(random, 2, 4) : 1; choices > 0; choices--) {
-        JobSpec spec = {
-            .prefill_host = routing.prefill_host,
-            .prefill_port = routing.prefill_port,
-            .prompt = prompt,
-            .prompt_tokens = count,
-            .max_new_tokens = random_between(random, 0, random_one_in(random, 4) ? 2 : NEW_TOKENS_MAX),
-            .shard = random_between(random, 0, options_shard_count(&setup->options) - 1),
-            .seed = (uint64_t)random_between(random, 0, 2),
-        };
+        JobSpec spec = common;
+        spec.prompt = prompt;
+        spec.prompt_tokens = count;
+        spec.max_new_tokens = random_between(random, 0, random_one_in(random, 4) ? 2 : NEW_TOKENS_MAX);
+        spec.shard = random_between(random, 0, options_shard_count(&setup->options) - 1);
+        spec.seed = (uint64_t)random_between(random, 0, 2);
         choose_extras(random, &spec);
         simulation_submit(simulation, &spec);
     }
 }
 
-void traffic_act(Random *random, Simulation *simulation, const Setup *setup, JobSpec routing)
+/* Jobs that each grow to half of a small pool. Admission sets aside only half of that, so with enough slots all three
+ * start, and they cannot all end without a preemption. */
+static void submit_crowd(Random *random, Simulation *simulation, const Setup *setup, JobSpec spec)
 {
-    int32_t job_count = (int32_t)simulation_observations(simulation)->jobs.count;
-    int32_t choice = random_between(random, 0, 13);
-    if (choice < 3)
-        simulation_cancel(simulation, (uint64_t)random_between(random, MAX(job_count - 6, 0), job_count));
-    else if (choice == 3)
-        simulation_control(simulation, random_between(random, 0, PB__CONTROL__KIND__PROFILE));
+    const Pb__Capacity *capacity = &setup->capacity;
+    spec.prompt_tokens = 1;
+    spec.max_new_tokens = MIN((capacity->page_count - 1) * capacity->page_tokens / 2, CROWD_TOKENS_MAX);
+    spec.shard = random_between(random, 0, options_shard_count(&setup->options) - 1);
+    for (spec.salt = 1; spec.salt <= CROWD_JOBS; spec.salt++) {
+        spec.prompt = &(int32_t){random_between(random, 0, capacity->vocabulary_size - 1)};
+        simulation_submit(simulation, &spec);
+    }
+}
+
+static void begin_change(Random *random, FakeSteward *steward, const Options *options)
+{
+    int32_t choice = random_between(random, 0, 5);
+    if (choice == 0)
+        fake_steward_update(steward, 1 - steward->weights);
+    else if (choice == 5)
+        fake_steward_update_in_place(steward, 1 - steward->weights);
+    else if (choice < 3)
+        fake_steward_replace_adapter(steward, random_between(random, 0, STEWARD_ADAPTERS - 1));
     else
-        submit_random_jobs(random, simulation, setup, routing);
+        fake_steward_pause(steward, choice == 3 ? PB__CONTROL__KIND__PAUSE : PB__CONTROL__KIND__RETRACT,
+                           !options_is_disaggregated(options) && random_one_in(random, 3));
+}
+
+bool traffic_act(Random *random, FakeSteward *steward, const Setup *setup, JobSpec routing)
+{
+    if (random_one_in(random, 2))
+        fake_steward_continue(steward);
+    if (!fake_steward_advance(steward))
+        return false;
+    Simulation *simulation = steward->simulation;
+    JobSpec common = routing;
+    common.weights = steward->weights;
+    if (!random_one_in(random, 4))
+        common.adapter = steward->adapters[random_between(random, 0, STEWARD_ADAPTERS - 1)];
+    int32_t job_count = (int32_t)simulation_observations(simulation)->jobs.count;
+    int32_t choice = random_between(random, 0, 30);
+    if (choice < 6)
+        simulation_cancel(simulation, (uint64_t)random_between(random, MAX(job_count - 6, 0), job_count));
+    else if (choice < 8)
+        simulation_control(simulation, random_between(random, 0, PB__CONTROL__KIND__PROFILE));
+    else if (choice < 10)
+        begin_change(random, steward, &setup->options);
+    else if (choice == 10)
+        submit_crowd(random, simulation, setup, common);
+    else
+        submit_random_jobs(random, simulation, setup, common);
+    return true;
 }

@@ -1,9 +1,12 @@
 /* Random servers, and random things for their clients to do. */
 #pragma once
 
+#include "tests/sim/fake_steward.h"
 #include "tests/sim/random.h"
-#include "tests/sim/simulation.h"
 
 Setup traffic_random_setup(Random *random);
-/* Submits, cancels or sends a command. New jobs name the prefill server that `routing` does. */
-void traffic_act(Random *random, Simulation *simulation, const Setup *setup, JobSpec routing);
+/* May give it media, or prompts that run whole, where its flags allow. A disaggregated server has neither. */
+void traffic_choose_model(Random *random, Setup *setup);
+/* Submits, cancels, sends a command or begins a change. Returns false, having done nothing, while the last change is
+ * under way. New jobs name the prefill server that `routing` does. */
+bool traffic_act(Random *random, FakeSteward *steward, const Setup *setup, JobSpec routing);
