@@ -39,7 +39,7 @@ set_target_properties(${programs} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/sluic
 
 install(TARGETS sluice ${modules} RUNTIME DESTINATION bin LIBRARY DESTINATION lib/sluice)
 install(PROGRAMS launch/sluice-node DESTINATION bin)
-install(FILES deploy/systemd/sluice.service DESTINATION lib/systemd/system)
+install(FILES deploy/systemd/sluice.service deploy/systemd/sluice-nvidia.service DESTINATION lib/systemd/system)
 install(FILES README.md CONTRIBUTING.md DESTINATION share/doc/sluice)
 install(DIRECTORY docs deploy DESTINATION share/doc/sluice PATTERN completion EXCLUDE)
 install(FILES deploy/completion/sluice.bash DESTINATION share/bash-completion/completions RENAME sluice)

@@ -59,7 +59,8 @@ def test_dockerfile(run):
 def test_systemd_unit(run, tmp_path):
     # systemd looks for a bare name in the system's folders, and only warns of a setting that it does not know.
     (tmp_path / "sluice.service").write_text(UNIT.replace("ExecStart=sluice", f'ExecStart="{SLUICE}"'))
-    assert "sluice.service" not in run("systemd-analyze", "verify", "--man=no", "./sluice.service")
+    units = ("./sluice.service", DEPLOY / "systemd/sluice-nvidia.service")
+    assert not re.search(r"sluice\S*\.service", run("systemd-analyze", "verify", "--man=no", *units))
 
     (command,) = re.findall("^ExecStart=(.*)", UNIT, re.MULTILINE)
     words = [word.replace("${CREDENTIALS_DIRECTORY}", str(DEPLOY / "systemd")) for word in shlex.split(command)]

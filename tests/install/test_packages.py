@@ -60,6 +60,7 @@ def test_layout(installed):
         "bin/sluice",
         "bin/sluice-node",
         "lib/systemd/system/sluice.service",
+        "lib/systemd/system/sluice-nvidia.service",
         "share/bash-completion/completions/sluice",
         "share/fish/vendor_completions.d/sluice.fish",
         "share/man/man1/sluice.1.gz",
