@@ -15,7 +15,7 @@ endif()
 
 foreach(folder common proto kernels kernels/cpu kernels/cuda dp_attention tokenizer_proc/text
                tokenizer_proc/template tokenizer_proc/media tokenizer_proc/parsers tokenizer_proc scheduler_proc tp_worker/comm tp_worker
-               launch/hub bench launch)
+               launch/hub client terminal bench launch)
     if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
         add_subdirectory(${folder})
     endif()

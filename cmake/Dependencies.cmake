@@ -9,6 +9,7 @@ endmacro()
 
 require_package(crypto libcrypto)
 require_package(curl libcurl)
+require_package(edit libedit)
 require_package(event libevent)
 require_package(json json-c)
 require_package(kissfft kissfft-float)

@@ -156,6 +156,8 @@ static void write_number(JsonWriter *writer, const char *key, double value, bool
 {
     if (isfinite(value))
         append_shortest(begin_value(writer, key), value, is_float);
+    else if (writer->keeps_non_finite)
+        json_write_verbatim(writer, key, text_of(isnan(value) ? "NaN" : value > 0 ? "Infinity" : "-Infinity"));
     else
         json_write_null(writer, key);
 }

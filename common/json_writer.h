@@ -12,6 +12,7 @@
 /* JsonWriter writer = {.out = &buffer}; */
 typedef struct {
     TextBuffer *out;
+    bool keeps_non_finite; /* as NaN and Infinity, which is not JSON, for passing on what a Python client wrote */
     bool needs_comma;
 } JsonWriter;
 

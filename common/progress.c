@@ -78,9 +78,20 @@ void progress_update(Progress *progress, int64_t done)
     text_buffer_release(&line);
 }
 
-void progress_finish(Progress *progress)
+bool progress_is_shown(const Progress *progress)
+{
+    return progress->is_shown;
+}
+
+void progress_erase(Progress *progress)
 {
     if (progress->is_shown)
         fputs("\r" ERASE_REST_OF_LINE, stderr);
+    progress->next_draw_ns = 0;
+}
+
+void progress_finish(Progress *progress)
+{
+    progress_erase(progress);
     progress->is_shown = false;
 }

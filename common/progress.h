@@ -24,5 +24,7 @@ typedef struct {
 void progress_start(Progress *progress, const char *label, ProgressUnit unit, int64_t done, int64_t total);
 /* Cheap enough to call for every item. */
 void progress_update(Progress *progress, int64_t done);
-/* Erases the bar. Call it before writing anything else to the terminal. */
+bool progress_is_shown(const Progress *progress);
+/* Call one of these before writing anything else to the terminal. After the first, the next update draws again. */
+void progress_erase(Progress *progress);
 void progress_finish(Progress *progress);

@@ -1,5 +1,6 @@
-sluice_library(sluice_launch USES sluice_tokenizer_proc sluice_scheduler_proc sluice_tp_worker sluice_comm sluice_hub
-                                  sluice_proto PkgConfig::event PkgConfig::xxhash ${CMAKE_DL_LIBS})
+sluice_library(sluice_launch FOLDERS doctor
+               USES sluice_tokenizer_proc sluice_scheduler_proc sluice_tp_worker sluice_comm sluice_hub
+                    sluice_terminal sluice_proto PkgConfig::event PkgConfig::xxhash ${CMAKE_DL_LIBS})
 get_target_property(sources sluice_launch SOURCES)
 list(FILTER sources EXCLUDE REGEX "/main\\.c$")
 set_target_properties(sluice_launch PROPERTIES SOURCES "${sources}")

@@ -7,13 +7,18 @@
 #include "common/options.h"
 #include "launch/child.h"
 #include "launch/commands.h"
+#include "launch/doctor/doctor.h"
 #include "launch/manual.h"
 #include "launch/role.h"
+#include "terminal/terminal.h"
 
 static int manual_main(int count, char **arguments);
 
 static const Command commands[] = {
     {"serve", "[MODEL] [FLAGS]", "serve a model folder or a Hugging Face model", serve_main},
+    {"chat", "[MODEL] [FLAGS]", "chat with a running server, or start one", chat_main},
+    {"batch", "IN OUT [MODEL] [FLAGS]", "answer a file of requests in OpenAI's batch format", batch_main},
+    {"doctor", "[FLAGS]", "check this host, and say how to mend what is wrong", doctor_main},
     {"bench", "NAME [FLAGS]", "run a benchmark", bench_main},
     {"manual", "[FLAGS]", "print the manual of serve's flags, in Markdown or for man", manual_main},
 };
@@ -25,7 +30,7 @@ static int manual_main(int count, char **arguments)
 
 static void write_usage(TextBuffer *out)
 {
-    const int synopsis_columns = 26;
+    const int synopsis_columns = 28;
     text_buffer_append_string(out,
                               "Sluice serves large language models over SGLang's and OpenAI's HTTP APIs.\n\nUsage:\n");
     for (const Command *command = commands; command < commands + COUNT_OF(commands); command++)
