@@ -110,10 +110,13 @@ static void write_verdict(const DryRun *run)
         text_buffer_format(run->out, "It does not fit. %s\n", run->shortage.message);
         return;
     }
-    text_buffer_format(run->out,
-                       "It fits, with room for %" PRId64 " tokens of KV and %d running requests in %d shard%s.\n",
-                       (int64_t)(run->page_count - 1) * run->limits.page_tokens * shard_count,
-                       run->limits.slots * shard_count, shard_count, shard_count > 1 ? "s" : "");
+    int32_t shard_tokens = (run->page_count - 1) * run->limits.page_tokens;
+    text_buffer_format(
+        run->out, "It fits, with room for %" PRId64 " tokens of KV and %d running requests in %d shard%s.\n",
+        (int64_t)shard_tokens * shard_count, run->limits.slots * shard_count, shard_count, shard_count > 1 ? "s" : "");
+    if (shard_tokens < run->config.context_tokens)
+        text_buffer_format(run->out, "A request can have only %d tokens, short of the model's context of %d.\n",
+                           shard_tokens, run->config.context_tokens);
 }
 
 bool dry_run_write(const Options *options, const char *model_folder, const char *draft_folder, TextBuffer *out,

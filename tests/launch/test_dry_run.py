@@ -112,6 +112,12 @@ def test_a_model_that_does_not_fit_is_said_not_to(deepseek):
     assert [row[-1] for row in ranks] == [0] * 16
 
 
+def test_a_cache_that_is_shorter_than_the_context_is_pointed_out(deepseek):
+    flags = (deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 140, "--max-total-tokens", 4096)
+    assert "only 4096 tokens, short of the model's context of 163840" in plan(*flags)[0]
+    assert "short of" not in plan(*flags, "--context-length", 4096)[0]
+
+
 def test_an_eight_bit_cache_halves_a_token(deepseek):
     _, ranks = plan(deepseek, *SIXTEEN_SHARDS, "--dry-run-gpu-gib", 140, "--kv-cache-dtype", "fp8_e4m3")
     assert {row[5] for row in ranks} == {61 * 576 + 4}
