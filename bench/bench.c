@@ -13,7 +13,8 @@ static const struct {
     const char *summary;
 } benchmarks[] = {
     {"offline", bench_offline_main, "start a server and time one batch of prompts"},
-    {"serve", bench_serve_main, "load a running server, and report throughput and latency"},
+    {"serve", bench_serve_main, "load running servers, and report throughput and latency"},
+    {"plot", bench_plot_main, "draw throughput against latency from the results of serve"},
     {"kernels", bench_kernels_main, "time each kernel beside the device's limit"},
     {"tune-moe", bench_tune_moe_main, "find the fastest tiles for a model's experts on this GPU"},
     {"scheduler", bench_scheduler_main, "time the scheduler's own work for a step"},

@@ -6,6 +6,7 @@ int bench_main(int count, char **arguments);
 
 int bench_offline_main(int count, char **arguments);
 int bench_serve_main(int count, char **arguments);
+int bench_plot_main(int count, char **arguments);
 int bench_kernels_main(int count, char **arguments);
 int bench_scheduler_main(int count, char **arguments);
 int bench_tune_moe_main(int count, char **arguments);

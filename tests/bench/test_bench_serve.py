@@ -8,6 +8,7 @@ import threading
 import pytest
 from tokenizers import Tokenizer
 
+from bench.figure import Figure
 from bench.mock_server import CACHED_TOKENS, PROMPT_TOKENS, MockServer
 
 pytestmark = pytest.mark.sanitized
@@ -83,6 +84,43 @@ def test_a_sweep_has_fresh_prompts_for_each_run(load, server):
     runs = [(result["request_rate"], result["max_concurrency"]) for result in results]
     assert runs == list(itertools.product([500, None], [2, None]))
     assert len(set(sent(server))) == 24
+
+
+def test_servers_get_the_same_prompts_and_a_curve_each(load, server, tmp_path):
+    with MockServer("another model") as other:
+        urls = f"{server.url},{other.url.replace('//', '//user:secret@')}"
+        sweep = ("--backend", "openai", "--max-concurrency", "1,3", "--plot", tmp_path / "plot.svg")
+        results = load("--base-url", urls, *sweep).results
+        other.shutdown()
+    labels = [one.url.removeprefix("http://") for one in (server, other)]
+    assert [(each["max_concurrency"], each["label"]) for each in results] == list(itertools.product([1, 3], labels))
+    ours, theirs = ({body["prompt"] for body in one.bodies} for one in (server, other))
+    assert ours == theirs and len(ours) == 12
+    assert [{body["model"] for body in one.bodies} for one in (server, other)] == [{server.model}, {other.model}]
+
+    figure = Figure(tmp_path / "plot.svg")
+    assert figure.labels == labels
+    for each in results:
+        start = f"{each['label']}, load {each['max_concurrency']}:"
+        [marker] = [marker for marker in figure.panels[0].markers if marker.title.startswith(start)]
+        place = (figure.panels[0].x_of(each["median_ttft_ms"]), figure.y_of(each["output_throughput"]))
+        assert (marker.x, marker.y) == pytest.approx(place, abs=0.2)
+
+
+def test_a_plot_of_whole_replies_has_one_panel(load, tmp_path):
+    load("--disable-stream", "--label", "mine", "--plot", tmp_path / "plot.svg")
+    figure = Figure(tmp_path / "plot.svg")
+    assert (figure.labels, len(figure.panels)) == (["mine"], 1)
+
+
+def test_a_sweep_that_is_cut_short_leaves_its_plot(load, server, tmp_path):
+    with MockServer(server.model) as other:
+        other.edit_events = lambda events: None
+        servers = ("--base-url", f"{server.url},{other.url}", "--label", "good, bad")
+        run = load(*servers, "--warmup-requests", 1, "--plot", tmp_path / "plot.svg", status=1)
+        other.shutdown()
+    assert "bad: Warm-up" in run.log
+    assert Figure(tmp_path / "plot.svg").labels == ["good"]
 
 
 def test_order_of_calls_and_extras(load, server):
@@ -166,6 +204,12 @@ def test_a_server_without_usage_has_its_chunks_counted(load, server):
         (["--backend", "grpc"], 2, "--backend must be one of"),
         (["--request-rate", "1,,2"], 2, "--request-rate must be"),
         (["--extra-request-body", "[]"], 2, "--extra-request-body"),
+        (["--label", "a,b"], 2, "as many names as there are servers (1)"),
+        (["--label", ""], 2, "label of server 1 is empty"),
+        (["--base-url", "http://127.0.0.1:1,127.0.0.1:2"], 2, 'got "127.0.0.1:2"'),
+        (["--base-url", "http://127.0.0.1:1,http://127.0.0.1:1/v1"], 2, "Two servers are called"),
+        (["--plot", "plot.png"], 2, "must end in .svg"),
+        (["--plot", "/no/such/plot.svg"], 2, "Cannot write /no/such/plot.svg"),
         (["--dataset-name", "sharegpt"], 1, "needs --dataset-path"),
         (["--dataset-path", __file__], 1, "line 1: Invalid JSON"),
         (["--output-file", "/"], 1, "Cannot write /"),
