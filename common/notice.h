@@ -12,7 +12,7 @@ typedef enum {
     NOTICE_SERVING,    /* up: the server is ready for the first time */
     NOTICE_FAULT,      /* up: the instance is silent or cut off, for `reason` */
     NOTICE_RECOVERED,  /* up: the restarted instance takes requests */
-    NOTICE_RESTARTING, /* down: the life is over, and another will follow */
+    NOTICE_RESTARTING, /* down: the life is over, for `reason`, and another will follow */
 } NoticeKind;
 
 typedef struct {

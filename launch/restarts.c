@@ -175,7 +175,7 @@ static bool grant_restart(const Restarts *restarts, Instance *instance, Error *e
     log_warning("%s Restarting instance %d (%d of %d).", instance->cause.message, number, instance->restart_count,
                 limit);
     notice_send(given->tokenizer->channel,
-                &(Notice){.kind = NOTICE_RESTARTING, .instance = number, .life = instance->report.life});
+                &(Notice){NOTICE_RESTARTING, number, instance->report.life, instance->cause});
     instance->earliest_start_ns = clock_now_ns() + (instance->is_recovering ? RETRY_PAUSE_NS : 0);
     instance->down_since_ns = instance->is_recovering ? instance->down_since_ns : clock_now_ns();
     instance->is_recovering = true;

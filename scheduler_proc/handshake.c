@@ -86,8 +86,12 @@ static bool take_hello(Handshake *handshake, int32_t rank, const Pb__Hello *hell
 {
     if (!check_hello(handshake, rank, hello, error))
         return false;
-    if (!handshake->agreed)
+    if (!handshake->agreed) {
         handshake->agreed = message_copy(&handshake->arena, &hello->base);
+        handshake->places = ARENA_ARRAY(&handshake->arena, Pb__Place *, handshake->rank_count);
+    }
+    const Pb__Place unknown = PB__PLACE__INIT;
+    handshake->places[rank] = message_copy(&handshake->arena, hello->place ? &hello->place->base : &unknown.base);
     Pb__Capacity *capacity = handshake->agreed->capacity;
     capacity->page_count = MIN(capacity->page_count, hello->capacity->page_count);
     capacity->window_page_count = MIN(capacity->window_page_count, hello->capacity->window_page_count);

@@ -19,7 +19,8 @@ typedef enum {
 typedef struct {
     HandshakeStage stage;
     int64_t deadline_ns;
-    Pb__Hello *agreed; /* the first Hello, with the smallest pool of all */
+    Pb__Hello *agreed;  /* the first Hello, with the smallest pool of all */
+    Pb__Place **places; /* by rank */
 
     int32_t rank_count;
     double timeout_seconds;

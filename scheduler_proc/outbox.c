@@ -54,9 +54,27 @@ void outbox_add_control_result(Outbox *outbox, uint64_t id, bool ok, const char 
     array_push(&outbox->control_results, result);
 }
 
+void outbox_list_peers(Outbox *outbox, size_t count)
+{
+    outbox->peer_list = ARENA_NEW(&outbox->arena, Pb__PeerList);
+    pb__peer_list__init(outbox->peer_list);
+    outbox->peer_list->peers = ARENA_ARRAY(&outbox->arena, Pb__Peer *, count);
+}
+
+void outbox_add_peer(Outbox *outbox, const char *name, Pb__Peer__State state, const char *reason)
+{
+    Pb__Peer *peer = ARENA_NEW(&outbox->arena, Pb__Peer);
+    pb__peer__init(peer);
+    peer->name = copy_message(outbox, name);
+    peer->state = state;
+    peer->reason = copy_message(outbox, reason);
+    outbox->peer_list->peers[outbox->peer_list->n_peers++] = peer;
+}
+
 bool outbox_is_empty(const Outbox *outbox)
 {
-    return !outbox->outputs.count && !outbox->control_results.count && !outbox->loads.count && !outbox->started.count;
+    return !outbox->outputs.count && !outbox->control_results.count && !outbox->loads.count && !outbox->started.count &&
+           !outbox->peer_list;
 }
 
 Pb__FromScheduler outbox_message(const Outbox *outbox)
@@ -70,12 +88,14 @@ Pb__FromScheduler outbox_message(const Outbox *outbox)
     message.n_loads = outbox->loads.count;
     message.started = outbox->started.items;
     message.n_started = outbox->started.count;
+    message.peer_list = outbox->peer_list;
     return message;
 }
 
 void outbox_clear(Outbox *outbox)
 {
     outbox->outputs.count = outbox->control_results.count = outbox->loads.count = outbox->started.count = 0;
+    outbox->peer_list = NULL;
     arena_reset(&outbox->arena);
 }
 

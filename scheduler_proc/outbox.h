@@ -9,6 +9,7 @@ typedef struct {
     ARRAY(Pb__ControlResult *) control_results;
     ARRAY(Pb__Load *) loads; /* borrowed */
     ARRAY(uint64_t) started;
+    Pb__PeerList *peer_list;
 } Outbox;
 
 /* A new Output, with whatever the request has yet to tell about its time in the queues. */
@@ -19,6 +20,9 @@ void outbox_add_refusal(Outbox *outbox, uint64_t id, const char *message);
 /* Ends a request that is given no tokens, and was never queued. */
 void outbox_add_empty_answer(Outbox *outbox, uint64_t id);
 void outbox_add_control_result(Outbox *outbox, uint64_t id, bool ok, const char *message);
+/* Begins a new list of up to `count` peers, which the second function fills. `reason` may be NULL. */
+void outbox_list_peers(Outbox *outbox, size_t count);
+void outbox_add_peer(Outbox *outbox, const char *name, Pb__Peer__State state, const char *reason);
 
 bool outbox_is_empty(const Outbox *outbox);
 /* Good until the outbox next changes. */

@@ -103,14 +103,16 @@ static bool send_start(Loop *loop, const Handshake *handshake, Error *error)
     return check_sends(loop, error);
 }
 
-static bool send_ready(Loop *loop, const Topology *topology, Pb__Capacity *capacity, Error *error)
+static bool send_ready(Loop *loop, const Topology *topology, const Handshake *handshake, Error *error)
 {
     Pb__Build build = link_build();
     Pb__Ready ready = PB__READY__INIT;
     ready.build = &build;
     ready.instance = topology->instance;
     ready.life = topology->life;
-    ready.capacity = capacity;
+    ready.capacity = handshake->agreed->capacity;
+    ready.places = handshake->places;
+    ready.n_places = (size_t)handshake->rank_count;
     ready.request_tokens_max = scheduler_request_tokens_max(loop->scheduler);
     Pb__FromScheduler message = PB__FROM_SCHEDULER__INIT;
     message.ready = &ready;
@@ -127,7 +129,7 @@ static bool start(Loop *loop, const Options *options, const Topology *topology, 
         loop->scheduler = scheduler_create(options, handshake.agreed->capacity, topology->rank_count, outlet);
         if (loop->relay)
             relay_start(loop->relay, loop->scheduler);
-        ok = send_ready(loop, topology, handshake.agreed->capacity, error);
+        ok = send_ready(loop, topology, &handshake, error);
     }
     handshake_release(&handshake);
     return ok;

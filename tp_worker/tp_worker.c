@@ -1,6 +1,8 @@
 #include "tp_worker/tp_worker.h"
 
+#include <limits.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include "common/clock.h"
 #include "proto/link.h"
@@ -44,7 +46,17 @@ static bool send_hello(Worker *worker, Error *error)
 {
     Pb__Build build = link_build();
     Pb__Capacity capacity = rank_capacity(&worker->rank);
+    char host[HOST_NAME_MAX + 1] = "";
+    gethostname(host, sizeof host - 1);
+    Pb__Place place = PB__PLACE__INIT;
+    place.host = host;
+    place.device_name = capacity.device_name;
+    place.has_device_index = strcmp(capacity.device, "cpu") != 0;
+    place.device_index = worker->topology->device_index;
+    place.has_process = true;
+    place.process = getpid();
     Pb__Hello hello = PB__HELLO__INIT;
+    hello.place = &place;
     hello.build = &build;
     hello.rank = worker->topology->rank;
     hello.rank_count = worker->topology->rank_count;

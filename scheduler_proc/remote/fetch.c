@@ -316,6 +316,7 @@ static void report_sources(Fetcher *fetcher, bool is_heartbeat)
     for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++)
         if (shard->load.peers != up_count || (is_heartbeat && is_idle && shard->load.fetching_requests))
             changing_load(shard)->peers = up_count;
+    sources_report(&fetcher->sources, &scheduler->outbox);
 }
 
 void fetcher_advance(Fetcher *fetcher, int64_t now_ns)

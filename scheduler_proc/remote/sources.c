@@ -31,6 +31,7 @@ static void add_source(Sources *sources, const PeerAddress *address, const PeerA
     (*place)->server = *server;
     (*place)->named_ns = now_ns;
     sources->heartbeat_ns = 0;
+    sources->has_news = true;
 }
 
 void sources_start(Sources *sources)
@@ -73,6 +74,24 @@ int32_t sources_up_count(const Sources *sources)
     return count;
 }
 
+void sources_report(Sources *sources, Outbox *outbox)
+{
+    if (!sources->has_news)
+        return;
+    sources->has_news = false;
+    outbox_list_peers(outbox, PREFILL_INSTANCES_MAX);
+    for (size_t i = 0; i < PREFILL_INSTANCES_MAX; i++) {
+        const Source *source = sources->items[i];
+        if (!source)
+            continue;
+        const char *reason = source->complaint.kind ? source->complaint.message : NULL;
+        Pb__Peer__State state = source->state == SOURCE_UP ? PB__PEER__STATE__UP
+                                : reason                   ? PB__PEER__STATE__DOWN
+                                                           : PB__PEER__STATE__CONNECTING;
+        outbox_add_peer(outbox, peer_address_name(&source->address).text, state, reason);
+    }
+}
+
 /* Sessions */
 
 /* A line that has ended stays so, and the next heartbeat finds that out. */
@@ -110,8 +129,10 @@ void sources_drop(Sources *sources, Source *source, const char *reason, int64_t 
 {
     Error complaint;
     error_write(&complaint, ERROR_UNAVAILABLE, "%s", reason);
-    if (strcmp(complaint.message, source->complaint.message) != 0)
+    if (strcmp(complaint.message, source->complaint.message) != 0) {
         log_warning("Not using the prefill server at %s. %s", peer_address_name(&source->address).text, reason);
+        sources->has_news = true;
+    }
     source->complaint = complaint;
     source->has_failed = true;
     source->deadline_ns = now_ns + REDIAL_HEARTBEATS * disaggregation_heartbeat_ns(sources->scheduler->options);
@@ -195,6 +216,7 @@ void sources_take_report(Sources *sources, int32_t rank, const Pb__SourceReport 
         source->state = SOURCE_UP;
         source->complaint = (Error){0};
         source->prefixes = (PrefixMemory){0};
+        sources->has_news = true;
         log_info("Using the prefill server at %s, over %s.", peer_address_name(&source->address).text,
                  report->transport);
     }
@@ -226,6 +248,7 @@ void sources_advance(Sources *sources, int64_t now_ns)
             end_session(sources, source);
             free(source);
             sources->items[i] = NULL;
+            sources->has_news = true;
         } else if (source) {
             tend(sources, source, now_ns);
         }

@@ -45,6 +45,7 @@ typedef struct {
     uint64_t line_count;
     uint64_t choice_count;
     int64_t heartbeat_ns;
+    bool has_news; /* for sources_report */
 } Sources;
 
 /* Fill in the first three fields, then call this. */
@@ -54,6 +55,8 @@ void sources_release(Sources *sources);
 /* The source whose session this line is, or NULL if that has ended. */
 Source *sources_find(const Sources *sources, uint64_t line);
 int32_t sources_up_count(const Sources *sources);
+/* Lists them all for the tokenizer process, if one has come, gone or failed in a new way. */
+void sources_report(Sources *sources, Outbox *outbox);
 void sources_send(const Sources *sources, uint64_t line, const Pb__ToPrefill *message);
 void sources_drop(Sources *sources, Source *source, const char *reason, int64_t now_ns);
 

@@ -1,5 +1,7 @@
 #include "scheduler_proc/remote/supply.h"
 
+#include <stdio.h>
+
 #include "common/arithmetic.h"
 #include "common/disaggregation.h"
 #include "scheduler_proc/submit_check.h"
@@ -15,6 +17,7 @@ enum {
 typedef struct {
     uint64_t line;
     int64_t deadline_ns;
+    char host[HOST_NAME_MAX + 1];
 } Customer;
 
 struct Shipment {
@@ -33,6 +36,7 @@ struct Supplier {
     SiblingHosts siblings;
     RemoteOutlet outlet;
     ARRAY(Customer) customers;
+    bool customers_have_changed;
     TAILQ_HEAD(, Shipment) shipments;
     ARRAY(uint64_t) unwanted; /* requests that have lost their Shipment */
     uint64_t request_count;
@@ -270,6 +274,14 @@ static bool take_greeting(Supplier *supplier, uint64_t line, const Pb__Greeting 
     return agrees;
 }
 
+static void add_customer(Supplier *supplier, uint64_t line, const Pb__Greeting *greeting)
+{
+    Customer customer = {.line = line};
+    snprintf(customer.host, sizeof customer.host, "%s", greeting->host ? greeting->host : "");
+    array_push(&supplier->customers, customer);
+    supplier->customers_have_changed = true;
+}
+
 void supplier_take_from_peer(Supplier *supplier, uint64_t line, const Pb__ToPrefill *message, int64_t now_ns)
 {
     supplier->scheduler->now_ns = now_ns;
@@ -281,7 +293,7 @@ void supplier_take_from_peer(Supplier *supplier, uint64_t line, const Pb__ToPref
             dismiss(supplier, line, "It has ended the session.");
         if (!message->greeting || !take_greeting(supplier, line, message->greeting))
             return;
-        array_push(&supplier->customers, (Customer){.line = line});
+        add_customer(supplier, line, message->greeting);
     }
     supplier->customers.items[place].deadline_ns = now_ns + disaggregation_patience_ns(supplier->scheduler->options);
     if (message->fetch && message->fetch->weights_fingerprint != supplier->scheduler->weights_fingerprint)
@@ -299,6 +311,7 @@ static void forget_customer(Supplier *supplier, size_t place)
 {
     uint64_t line = supplier->customers.items[place].line;
     supplier->customers.items[place] = supplier->customers.items[--supplier->customers.count];
+    supplier->customers_have_changed = true;
     for (Shipment *shipment = TAILQ_FIRST(&supplier->shipments), *next; shipment; shipment = next) {
         next = TAILQ_NEXT(shipment, entry);
         if (shipment->line == line)
@@ -325,6 +338,19 @@ static void beat(Supplier *supplier)
     }
 }
 
+static void report_customers(Supplier *supplier)
+{
+    Scheduler *scheduler = supplier->scheduler;
+    supplier->customers_have_changed = false;
+    outbox_list_peers(&scheduler->outbox, supplier->customers.count);
+    for (size_t i = 0; i < supplier->customers.count; i++)
+        outbox_add_peer(&scheduler->outbox, supplier->customers.items[i].host, PB__PEER__STATE__UP, NULL);
+    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
+        shard->load.peers = (int32_t)supplier->customers.count;
+        shard->load_has_changed = true;
+    }
+}
+
 void supplier_advance(Supplier *supplier, int64_t now_ns)
 {
     Scheduler *scheduler = supplier->scheduler;
@@ -341,10 +367,8 @@ void supplier_advance(Supplier *supplier, int64_t now_ns)
             state_finish(request->shard, request, NULL, PB__FINISH__REASON__CANCELLED, NULL);
     }
     supplier->unwanted.count = 0;
-    for (Shard *shard = scheduler->shards; shard < state_shards_end(scheduler); shard++) {
-        shard->load_has_changed |= shard->load.peers != (int32_t)supplier->customers.count;
-        shard->load.peers = (int32_t)supplier->customers.count;
-    }
+    if (supplier->customers_have_changed)
+        report_customers(supplier);
 }
 
 int64_t supplier_deadline_ns(const Supplier *supplier)

@@ -1,6 +1,7 @@
 #include "scheduler_proc/remote/terms.h"
 
 #include <inttypes.h>
+#include <unistd.h>
 
 #include "proto/link.h"
 #include "proto/message.h"
@@ -9,6 +10,7 @@ void terms_start(Terms *terms, int32_t rank_count)
 {
     *terms = (Terms){.facts.arena = &terms->arena, .build = link_build(), .rank_count = rank_count};
     terms->ports = ARENA_ARRAY(&terms->arena, Pb__PagePort *, rank_count);
+    gethostname(terms->host, sizeof terms->host - 1);
 }
 
 void terms_release(Terms *terms)
@@ -29,6 +31,7 @@ Pb__Greeting terms_greeting(Terms *terms, const Scheduler *scheduler)
 {
     Pb__Greeting greeting = PB__GREETING__INIT;
     greeting.build = &terms->build;
+    greeting.host = terms->host;
     greeting.facts = terms->facts.items;
     greeting.n_facts = terms->facts.count;
     greeting.weights_fingerprint = scheduler->weights_fingerprint;

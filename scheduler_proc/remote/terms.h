@@ -1,6 +1,8 @@
 /* What this instance tells a peer of itself, and whether the peer's pages mean the same as its own. */
 #pragma once
 
+#include <limits.h>
+
 #include "proto/fact_list.h"
 #include "proto/transfer.pb-c.h"
 #include "scheduler_proc/state.h"
@@ -9,6 +11,7 @@ typedef struct {
     Arena arena;
     FactList facts;
     Pb__Build build;
+    char host[HOST_NAME_MAX + 1];
     int32_t rank_count;
     RankSet heard;
     Pb__PagePort **ports; /* by rank, on the prefill side */

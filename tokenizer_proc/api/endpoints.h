@@ -9,7 +9,7 @@ extern const Endpoint responses_endpoint, stored_response_endpoint;
 extern const Endpoint messages_endpoint, count_tokens_endpoint;
 extern const Endpoint tokenize_endpoint, detokenize_endpoint, parse_function_call_endpoint, separate_reasoning_endpoint;
 extern const Endpoint root_endpoint, models_endpoint, model_endpoint, model_info_endpoint, server_info_endpoint;
-extern const Endpoint load_endpoint, loads_endpoint, metrics_endpoint;
+extern const Endpoint load_endpoint, loads_endpoint, metrics_endpoint, status_endpoint;
 extern const Endpoint health_endpoint, health_generate_endpoint;
 extern const Endpoint abort_endpoint, flush_cache_endpoint, start_profile_endpoint, stop_profile_endpoint;
 extern const Endpoint pause_endpoint, continue_endpoint, update_weights_endpoint, weight_version_endpoint;

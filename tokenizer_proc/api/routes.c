@@ -3,6 +3,7 @@
 #include <openssl/sha.h>
 #include <strings.h>
 
+#include "tokenizer_proc/api/console.h"
 #include "tokenizer_proc/api/endpoints.h"
 #include "tokenizer_proc/api/missing_routes.h"
 #include "tokenizer_proc/limits.h"
@@ -57,6 +58,7 @@ static const Route routes[] = {
     {"/get_server_info", HTTP_GET, &server_info_endpoint, OUTLASTS_DRAIN},
     {"/get_load", HTTP_GET, &load_endpoint, OUTLASTS_DRAIN},
     {"/v1/loads", HTTP_GET, &loads_endpoint, OUTLASTS_DRAIN},
+    {"/status", HTTP_GET, &status_endpoint, OUTLASTS_DRAIN},
 
     {"/abort_request", HTTP_POST, &abort_endpoint, IS_ADMIN | OUTLASTS_DRAIN},
     {"/flush_cache", HTTP_GET | HTTP_POST, &flush_cache_endpoint, IS_ADMIN},
@@ -134,10 +136,8 @@ static bool can_serve(const Service *service, const Route *route, const HttpExch
     return http_check_connection(exchange, error);
 }
 
-void service_handle(Service *service, HttpExchange *exchange)
+static void dispatch(Service *service, HttpExchange *exchange, Text path)
 {
-    Arena arena = {0};
-    Text path = http_path(exchange, &arena);
     const Route *route = find_route(path);
     Dialect dialect = route ? route->endpoint->dialect : DIALECT_NATIVE;
     Error error;
@@ -151,5 +151,13 @@ void service_handle(Service *service, HttpExchange *exchange)
         refuse_method(route, exchange);
     else
         call_start(service, route->endpoint, exchange);
+}
+
+void service_handle(Service *service, HttpExchange *exchange)
+{
+    Arena arena = {0};
+    Text path = http_path(exchange, &arena);
+    if (!console_answer(exchange, path))
+        dispatch(service, exchange, path);
     arena_release(&arena);
 }

@@ -3,6 +3,7 @@
 
 #include "common/clock.h"
 #include "common/notice.h"
+#include "proto/message.h"
 #include "tokenizer_proc/engine/state.h"
 
 enum {
@@ -60,6 +61,10 @@ static bool take_message(Engine *engine, int32_t number, const Pb__FromScheduler
         return true;
     if (!take_loads(engine, number, message, error))
         return false;
+    if (message->peer_list) {
+        arena_reset(&instance->peers_arena);
+        instance->peer_list = message_copy(&instance->peers_arena, &message->peer_list->base);
+    }
     for (size_t i = 0; i < message->n_started; i++)
         sequences_take_start(engine, message->started[i]);
     for (size_t i = 0; i < message->n_outputs; i++)
@@ -98,8 +103,10 @@ static void on_notice(evutil_socket_t descriptor, short events, void *context)
 {
     Engine *engine = context;
     on_input(descriptor, events, engine);
-    for (Notice notice; notice_receive(engine->supervisor, &notice);)
+    for (Notice notice; notice_receive(engine->supervisor, &notice);) {
+        engine->instances[notice.instance].last_fault = notice.reason;
         instances_end_life(engine, notice.instance, notice.life);
+    }
 }
 
 static bool is_silent(const Engine *engine, int32_t instance, double seconds)
@@ -171,6 +178,7 @@ void engine_destroy(Engine *engine)
     for (int32_t i = 0; i < engine->instance_count; i++) {
         text_buffer_release(&engine->instances[i].outbox);
         arena_release(&engine->instances[i].orders_arena);
+        arena_release(&engine->instances[i].peers_arena);
         free(engine->instances[i].orders.items);
     }
     arena_release(&engine->message_arena);
@@ -183,6 +191,20 @@ void engine_destroy(Engine *engine)
     free(engine->free_rows.items);
     free(engine->order_sources.items);
     free(engine);
+}
+
+InstanceStatus engine_instance(const Engine *engine, int32_t number)
+{
+    const Instance *instance = &engine->instances[number];
+    return (InstanceStatus){
+        .health = instance->state != INSTANCE_LIVE           ? HEALTH_RESTARTING
+                  : is_silent(engine, number, STALL_SECONDS) ? HEALTH_STALLED
+                                                             : HEALTH_LIVE,
+        .restarts = instance->life,
+        .last_fault = *instance->last_fault.message ? instance->last_fault.message : NULL,
+        .ready = instance->ready,
+        .peer_list = instance->peer_list,
+    };
 }
 
 const ReplicaStatus *engine_replica(const Engine *engine, int32_t replica)

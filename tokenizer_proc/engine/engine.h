@@ -28,7 +28,23 @@ void engine_destroy(Engine *engine);
 /* Tells every instance that has been heard from to exit. */
 void engine_shut_down(Engine *engine);
 
+typedef enum {
+    HEALTH_LIVE,
+    HEALTH_STALLED, /* as engine_check_health counts it */
+    HEALTH_RESTARTING,
+} InstanceHealth;
+
+/* Good until the event loop's next turn. */
+typedef struct {
+    InstanceHealth health;
+    int32_t restarts;
+    const char *last_fault;        /* or NULL */
+    const Pb__Ready *ready;        /* of the latest life that got so far */
+    const Pb__PeerList *peer_list; /* or NULL */
+} InstanceStatus;
+
 /* The rest needs a ready engine. */
+InstanceStatus engine_instance(const Engine *engine, int32_t instance);
 const ReplicaStatus *engine_replica(const Engine *engine, int32_t replica);
 /* The instances that are not being restarted. */
 int32_t engine_live_count(const Engine *engine);

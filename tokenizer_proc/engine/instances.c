@@ -114,7 +114,8 @@ void instances_take_result(Engine *engine, int32_t number, const Pb__ControlResu
 
 static void describe_replicas(Engine *engine, int32_t instance, const Pb__Ready *ready)
 {
-    Pb__Capacity *capacity = message_copy(&engine->status_arena, &ready->capacity->base);
+    engine->instances[instance].ready = message_copy(&engine->status_arena, &ready->base);
+    const Pb__Capacity *capacity = engine->instances[instance].ready->capacity;
     for (int32_t shard = 0; shard < engine->shard_count; shard++)
         engine->replicas[instance * engine->shard_count + shard] =
             (ReplicaStatus){.capacity = *capacity,
@@ -151,6 +152,7 @@ void instances_end_life(Engine *engine, int32_t number, int32_t life)
     bool has_served = instance->state == INSTANCE_LIVE && engine->router;
     instance->life = life + 1;
     instance->send_error.kind = ERROR_NONE;
+    instance->peer_list = NULL;
     text_buffer_truncate(&instance->outbox, 0);
     enter(engine, number, INSTANCE_LOADING);
     if (!has_served)

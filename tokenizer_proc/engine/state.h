@@ -25,6 +25,11 @@ typedef struct {
     TextBuffer outbox; /* packed ToScheduler messages, which protobuf reads as one when they are joined */
     Error send_error;
 
+    Error last_fault;
+    Pb__Ready *ready;
+    Arena peers_arena;
+    Pb__PeerList *peer_list;
+
     Arena orders_arena;
     ARRAY(Pb__Control *) orders;
     size_t obeyed_orders;
