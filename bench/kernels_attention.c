@@ -42,6 +42,7 @@ typedef struct {
     Sequences kinds[2];    /* short ones first */
     int32_t shared_tokens; /* of all the first kind's lengths */
     bool times_plan;
+    DType kv_dtype;      /* if it has 8 bits */
     const char *backend; /* in place of --attention-backend */
     int32_t window_tokens;
     int32_t document_tokens; /* masks a lone prompt, as documents of this length */
@@ -66,6 +67,15 @@ static const Workload WORKLOADS[] = {
     {.name = "mixed 128 x 1024 and 1024", .kinds = {{128, 1, 1024, 1024}, {1, 1024, 1024, 1024}}},
     {.name = "plan 1 x 640", .kinds = {{1, 1, 640, 640}}, .times_plan = true},
     {.name = "plan 256 x 1024", .kinds = {{256, 1, 1024, 1024}}, .times_plan = true},
+};
+
+static const Workload BYTE_WORKLOADS[] = {
+    {.name = "e4m3 decode 1 x 640", .kinds = {{1, 1, 640, 640}}, .kv_dtype = DTYPE_E4M3},
+    {.name = "e4m3 decode 32 x 400", .kinds = {{32, 1, 400, 400}}, .kv_dtype = DTYPE_E4M3},
+    {.name = "e4m3 decode 256 x 1024", .kinds = {{256, 1, 1024, 1024}}, .kv_dtype = DTYPE_E4M3},
+    {.name = "e5m2 decode 256 x 1024", .kinds = {{256, 1, 1024, 1024}}, .kv_dtype = DTYPE_E5M2},
+    {.name = "e4m3 prefill 1 x 8192", .kinds = {{1, 8192, 8192, 8192}}, .kv_dtype = DTYPE_E4M3},
+    {.name = "e4m3 prefill 8 x 1024", .kinds = {{8, 1024, 1024, 1024}}, .kv_dtype = DTYPE_E4M3},
 };
 
 static const Workload LATENT_WORKLOADS[] = {
@@ -201,15 +211,15 @@ static Batch store_batch(KernelRig *rig, const Step *step, const StepInput *inpu
 }
 
 /* These two leave out what each repeat has to itself: the KV pool, and latent attention's weights. */
-static Op describe_grouped(KernelRig *rig, AttentionSpec spec, bool normed, const Tensor *angles)
+static Op describe_grouped(KernelRig *rig, AttentionSpec spec, DType dtype, bool normed, const Tensor *angles)
 {
     DType activation = kernel_rig_activation_dtype(rig);
     int32_t rows = angles->rows, width = spec.head_width;
     AttentionOp op = {
         .spec = spec,
         .qkv = kernel_rig_tensor(rig, activation, rows, (spec.query_heads + 2 * spec.kv_heads) * width, 2),
-        .query_norm = normed ? kernel_rig_tensor(rig, spec.kv_dtype, 1, width, 2) : NULL,
-        .key_norm = normed ? kernel_rig_tensor(rig, spec.kv_dtype, 1, width, 2) : NULL,
+        .query_norm = normed ? kernel_rig_tensor(rig, dtype, 1, width, 2) : NULL,
+        .key_norm = normed ? kernel_rig_tensor(rig, dtype, 1, width, 2) : NULL,
         .norm_epsilon = 1e-6F,
         .rope_angles = angles,
         .out = kernel_rig_tensor(rig, activation, rows, spec.query_heads * width, 0),
@@ -294,12 +304,13 @@ static void measure(KernelRig *rig, const Heads *heads, const Workload *workload
     Batch batch = store_batch(rig, &step, store_input(rig, &step, workload, arena));
     float scale = 1 / sqrtf((float)(heads->width + heads->latent.key_width));
     AttentionSpec spec = {heads->query_heads, heads->kv_heads, heads->width, scale, dtype, .latent = heads->latent};
+    spec.kv_dtype = dtype_is_fp8(workload->kv_dtype) ? workload->kv_dtype : dtype;
     spec.window_tokens = workload->window_tokens;
     spec.mask = workload->document_tokens ? MASK_DOCUMENT : MASK_CAUSAL;
     const Tensor *angles = kernel_rig_tensor(rig, DTYPE_F32, step.counts.rows, heads->width, 0);
     const Tensor *frequencies = kernel_rig_tensor(rig, DTYPE_F32, 1, heads->width / 2, 1);
-    Op attention =
-        spec.latent.width ? describe_latent(rig, spec, angles) : describe_grouped(rig, spec, heads->normed, angles);
+    Op attention = spec.latent.width ? describe_latent(rig, spec, angles)
+                                     : describe_grouped(rig, spec, dtype, heads->normed, angles);
     const Op plan = {OP_PLAN_ATTENTION, "plan", .plan_attention = spec};
     Op setup[4] = {
         {.kind = OP_BEGIN_STEP, .label = "begin"},
@@ -317,7 +328,7 @@ static void measure(KernelRig *rig, const Heads *heads, const Workload *workload
 
     KernelWork work = workload->times_plan ? (KernelWork){0} : count_work(&spec, &step);
     const Tensor *queries = spec.latent.width ? attention.latent_attention.queries : attention.attention.qkv;
-    double pool_bytes = (double)step.pages * PAGE_TOKENS * token_values(&spec) * (double)dtype_bytes(dtype);
+    double pool_bytes = (double)step.pages * PAGE_TOKENS * token_values(&spec) * (double)dtype_bytes(spec.kv_dtype);
     int32_t repeats =
         kernel_rig_repeats((workload->chosen_tokens ? pool_bytes : work.bytes) + (double)tensor_bytes(queries));
     Op *timed = ARENA_ARRAY(arena, Op, 2 * (size_t)repeats);
@@ -359,17 +370,23 @@ static bool run_cases(const KernelSettings *settings, const Heads *heads, const 
     return true;
 }
 
+static bool insists_on(const KernelSettings *settings, const char *backend)
+{
+    return settings->backend.attention_backend && strcmp(settings->backend.attention_backend, backend) == 0;
+}
+
 bool bench_attention_kernels(const KernelSettings *settings, Error *error)
 {
+    bool takes_bytes = settings->backend.dtype != DTYPE_F32 && !insists_on(settings, "ampere");
     for (size_t model = 0; model < COUNT_OF(MODELS); model++)
-        if (!run_cases(settings, &MODELS[model], WORKLOADS, COUNT_OF(WORKLOADS), error))
+        if (!run_cases(settings, &MODELS[model], WORKLOADS, COUNT_OF(WORKLOADS), error) ||
+            (takes_bytes && !run_cases(settings, &MODELS[model], BYTE_WORKLOADS, COUNT_OF(BYTE_WORKLOADS), error)))
             return false;
     for (size_t model = 0; model < COUNT_OF(LATENT_MODELS); model++)
         if (!run_cases(settings, &LATENT_MODELS[model], LATENT_WORKLOADS, COUNT_OF(LATENT_WORKLOADS), error))
             return false;
     /* The tuned backends, if one is insisted on, lack the variants. */
-    const char *backend = settings->backend.attention_backend;
-    return (backend && (strcmp(backend, "hopper") == 0 || strcmp(backend, "ampere") == 0)) ||
+    return insists_on(settings, "hopper") || insists_on(settings, "ampere") ||
            (run_cases(settings, &MODELS[COUNT_OF(MODELS) - 1], VARIANT_WORKLOADS, COUNT_OF(VARIANT_WORKLOADS), error) &&
             run_cases(settings, &LATENT_MODELS[COUNT_OF(LATENT_MODELS) - 1], SPARSE_WORKLOADS,
                       COUNT_OF(SPARSE_WORKLOADS), error));

@@ -13,6 +13,7 @@ typedef enum {
     FLEX = 1 << 6, /* on a GPU, the flex backend by name too */
     SINKS = 1 << 7,
     WINDOW_PAGES = 1 << 8,
+    KV_SCALES = 1 << 9,
 } Feature;
 
 typedef struct {
@@ -46,7 +47,11 @@ static const Model models[] = {
     {DTYPE_F16, 2, 1, 64, 8, SINKS | REFERENCE | QUICK, .mask = MASK_SPANS},
     {DTYPE_F32, 2, 2, 24, 4, WINDOW_PAGES, .window_tokens = 37, .soft_cap = 1.5f, .mask = MASK_DOCUMENT},
     {DTYPE_BF16, 4, 2, 256, 64, QK_NORM | WINDOW_PAGES | FAR_PAGES | GPU_ONLY, .window_tokens = 1000, .soft_cap = 2},
-    {DTYPE_BF16, 2, 1, 128, 16, QK_NORM | REFERENCE | QUICK, .kv_dtype = DTYPE_E4M3},
+    {DTYPE_BF16, 2, 1, 128, 16, QK_NORM | KV_SCALES | REFERENCE | FLEX | QUICK, .kv_dtype = DTYPE_E4M3},
+    {DTYPE_BF16, 9, 3, 64, 64, KV_SCALES | GPU_ONLY | QUICK, .kv_dtype = DTYPE_E5M2},
+    {DTYPE_BF16, 32, 8, 128, 64, KV_SCALES | FAR_PAGES | GPU_ONLY, .kv_dtype = DTYPE_E4M3},
+    {DTYPE_F16, 24, 2, 64, 64, QK_NORM | KV_SCALES | GPU_ONLY, .kv_dtype = DTYPE_E4M3},
+    {DTYPE_F16, 7, 1, 128, 64, GPU_ONLY, .kv_dtype = DTYPE_E5M2},
     {DTYPE_F16, 1, 1, 24, 4, .kv_dtype = DTYPE_E5M2},
     {DTYPE_F16, 8, 2, 64, 64, SINKS | GPU_ONLY, .window_tokens = 128, .kv_dtype = DTYPE_E5M2},
     {DTYPE_BF16, 4, 2, 256, 64, GPU_ONLY, .kv_dtype = DTYPE_E4M3},
@@ -65,7 +70,7 @@ typedef struct {
     AttentionSpec spec;
     Pool pool;
     Array *frequencies, *angles, *qkv, *query_norm, *key_norm, *out;
-    Array *sinks;
+    Array *sinks, *kv_scales;
     Sights sights;
     Op ops[4];
 } Layer;
@@ -97,6 +102,7 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
     layer->pool.kv->tensor.dtype = spec.kv_dtype;
     layer->pool.window_tokens = spec.has_window_pages ? spec.window_tokens : 0;
     layer->sinks = model->features & SINKS ? rig_array(rig, DTYPE_F32, 1, spec.query_heads) : NULL;
+    layer->kv_scales = model->features & KV_SCALES ? rig_array(rig, DTYPE_F32, 1, KV_SCALE_COUNT) : NULL;
     layer->sights = sights_declare(&layer->pool, spec, 0);
 
     layer->ops[0] = (Op){.kind = OP_BEGIN_STEP, .label = "begin"};
@@ -107,7 +113,8 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
         (Op){OP_ATTENTION, "attention",
              .attention = {spec, tensor_of(layer->qkv), tensor_of(layer->query_norm), tensor_of(layer->key_norm), 0.25f,
                            tensor_of(layer->angles), tensor_of(layer->pool.kv), tensor_of(layer->out),
-                           .sinks = tensor_of(layer->sinks), .block_mask = tensor_if_used(&layer->sights.block_mask)}};
+                           .sinks = tensor_of(layer->sinks), .block_mask = tensor_if_used(&layer->sights.block_mask),
+                           .kv_scales = tensor_of(layer->kv_scales)}};
     pool_prepare(&layer->pool, (OpList){layer->ops, COUNT_OF(layer->ops)});
 
     for (int32_t i = 0; i < width / 2; i++)
@@ -116,6 +123,11 @@ static void open_layer(Layer *layer, const Device *device, const Model *model, B
     array_fill(rig, layer->query_norm, 1.25f, 0.25f);
     array_fill(rig, layer->key_norm, 0.875f, 0.25f);
     array_fill(rig, layer->sinks, 3, 2);
+    if (layer->kv_scales) {
+        layer->kv_scales->given[KV_SCALE_KEY] = 0.7f;
+        layer->kv_scales->given[KV_SCALE_VALUE] = 1.3f;
+        array_send(rig, layer->kv_scales, 1, 1);
+    }
     array_randomize(rig, layer->qkv, 0, 1.25f);
 }
 
@@ -152,6 +164,17 @@ static void expected_head(double *out, const Layer *layer, size_t row, int32_t h
     reference_rotate(out, layer->angles->found + row * width, spec->head_width);
 }
 
+static double kv_scale(const Layer *layer, KvScale which)
+{
+    return layer->kv_scales ? layer->kv_scales->given[which] : 1;
+}
+
+static void scale_head(double *head, double factor, int32_t width)
+{
+    for (int32_t i = 0; i < width; i++)
+        head[i] *= factor;
+}
+
 /* A key may be rounded as an activation after its norm. That error, and f32's own, scale with the rotated pair. */
 static void check_new_kv(const Layer *layer, size_t row)
 {
@@ -164,6 +187,7 @@ static void check_new_kv(const Layer *layer, size_t row)
         const float *found = layer->pool.kv->found +
                              pool_offset(&layer->pool, layer->pool.row_slot[row], layer->pool.row_position[row], head);
         bool is_key = head < spec->kv_heads;
+        scale_head(expected, 1 / kv_scale(layer, is_key ? KV_SCALE_KEY : KV_SCALE_VALUE), width);
         for (int32_t i = 0; i < width; i++) {
             double error = is_key ? rounding * hypot(expected[i], expected[(i + width / 2) % width]) : 0;
             expect_close(layer->rig, is_key ? "the key" : "the value", row, head % spec->kv_heads * width + i, found[i],
@@ -189,6 +213,7 @@ static void check_output(const Layer *layer, size_t row, int32_t head)
     double query[WIDTH_MAX];
     Dot out[WIDTH_MAX];
     expected_head(query, layer, row, head);
+    scale_head(query, kv_scale(layer, KV_SCALE_KEY), spec->head_width);
     double sink = layer->sinks ? layer->sinks->given[head] : -INFINITY;
     double score_spread = reference_attend_beside_sink(out, query, keys, values, tokens, spec, sink);
 
@@ -196,6 +221,8 @@ static void check_output(const Layer *layer, size_t row, int32_t head)
     double rounding = rounding_of(dtype) + 0x1p-20;
     for (int32_t i = 0; i < spec->head_width; i++) {
         size_t column = head * spec->head_width + i;
+        out[i].sum *= kv_scale(layer, KV_SCALE_VALUE);
+        out[i].spread *= kv_scale(layer, KV_SCALE_VALUE);
         double error = 4 * rounding * (1 + score_spread) * out[i].spread + 2 * storing_error(out[i].sum, dtype);
         expect_close(layer->rig, "the output", row, column,
                      layer->out->found[row * layer->out->tensor.columns + column], out[i].sum, error);

@@ -14,7 +14,7 @@ namespace
 constexpr int WARPS = PAGE_TOKENS / SLICE_TOKENS;
 constexpr int THREADS = WARPS * WARP;
 
-/* The rows of Shared.heads, after the queries. */
+/* The rows of Shared.heads, after the queries. They hold what the pool does, so bytes fill only their first half. */
 constexpr int NEW_KEY = BUNDLE_HEADS;
 constexpr int NEW_VALUE = BUNDLE_HEADS + 1;
 
@@ -24,14 +24,15 @@ constexpr int thread_registers(int head_width)
     return head_width == 64 ? 112 : 168;
 }
 
-template <int WIDTH>
-union Slice {
-    PageSlice<WIDTH> page;
+/* Each begins where the swizzle does. */
+template <typename Stored, int WIDTH>
+union alignas(1024) Slice {
+    PageSlice<Stored, WIDTH> page;
     SliceResult<WIDTH> result; /* after a segment's last page */
 };
 
-template <int WIDTH>
-using Stage = Slice<WIDTH>[WARPS];
+template <typename Stored, int WIDTH>
+using Stage = Slice<Stored, WIDTH>[WARPS];
 
 /* It follows the ring. */
 template <int WIDTH, typename Copier>
@@ -40,29 +41,30 @@ struct Shared {
     typename Copier::State copiers[WARPS];
 };
 
-template <typename T>
+template <typename T, typename Stored>
 struct Arguments {
-    Layer<T> layer;
+    Layer<T, Stored> layer;
     Plan plan;
     const int *page_table;
+    ByteFormat format;
 };
 
 /* Walks the block's pages ahead of the arithmetic. What a request needs was loaded during the one before. */
-template <typename T, int WIDTH>
+template <typename T, typename Stored, int WIDTH>
 struct PageReader {
-    const Arguments<T> &arguments;
+    const Arguments<T, Stored> &arguments;
     const int first_token = uniform_warp() * SLICE_TOKENS;
     Segment rest, following;
     int page;
 
-    __device__ PageReader(const Arguments<T> &arguments, const Segment &first)
+    __device__ PageReader(const Arguments<T, Stored> &arguments, const Segment &first)
         : arguments(arguments), rest(first), following(arguments.plan.segments[first.next]),
           page(arguments.page_table[first.table_index])
     {
     }
 
     template <typename Copier>
-    __device__ void request_next(Copier &copier, PageSlice<WIDTH> &slice, int stage)
+    __device__ void request_next(Copier &copier, PageSlice<Stored, WIDTH> &slice, int stage)
     {
         copier.request(slice, stage, arguments.layer, arguments.layer.first_pool_row(page, rest.kv_head) + first_token,
                        rest.tokens - first_token);
@@ -77,14 +79,14 @@ struct PageReader {
 };
 
 /* This thread's share of one of a segment's query heads, or of its new key or value. */
-template <typename T, int WIDTH>
+template <typename T, typename Stored, int WIDTH>
 struct NewHead {
-    const Arguments<T> &arguments;
+    const Arguments<T, Stored> &arguments;
     const int slot = threadIdx.x / HEAD_LANES<WIDTH>;
     HeadShare<T, WIDTH> weight = {}, plain;
     AngleShare<WIDTH> angles;
 
-    __device__ explicit NewHead(const Arguments<T> &arguments) : arguments(arguments)
+    __device__ explicit NewHead(const Arguments<T, Stored> &arguments) : arguments(arguments)
     {
         if (arguments.layer.query_norm)
             weight.load(slot < NEW_KEY ? arguments.layer.query_norm : arguments.layer.key_norm);
@@ -97,7 +99,7 @@ struct NewHead {
 
     __device__ void load(const Segment &segment)
     {
-        const Layer<T> &layer = arguments.layer;
+        const Layer<T, Stored> &layer = arguments.layer;
         /* Slots with no head of their own load one that is ignored. */
         const int head = slot < NEW_KEY ? segment.first_head + (slot < segment.heads ? slot : 0)
                                         : layer.query_heads + plane(segment);
@@ -105,26 +107,60 @@ struct NewHead {
         angles.load(layer.angles(segment.row));
     }
 
-    __device__ void store(const Segment &segment, SharedTile<NEW_VALUE + 1, WIDTH> &heads) const
+    __device__ void store(const Segment &segment, PoolScales scales, SharedTile<NEW_VALUE + 1, WIDTH> &heads) const
     {
-        const Layer<T> &layer = arguments.layer;
-        HeadShare<T, WIDTH> head = plain.rotated(angles, layer.query_norm, weight, layer.norm_epsilon);
-        if (slot == NEW_VALUE)
-            head = plain;
-        if (slot > NEW_VALUE)
-            return;
+        const Layer<T, Stored> &layer = arguments.layer;
+        const FloatShare rotated = plain.rotated(angles, layer.query_norm, weight, layer.norm_epsilon);
+        auto head = HeadShare<Operand<Stored>, WIDTH>::rounded(rotated);
+        if constexpr (IS_BYTE<Stored>) {
+            if (slot < NEW_KEY)
+                share(head, heads);
+            else if (slot <= NEW_VALUE)
+                store_bytes(segment, slot == NEW_KEY ? rotated : plain.floats(), scales, heads);
+        } else {
+            if (slot == NEW_VALUE)
+                head = plain;
+            if (slot > NEW_VALUE)
+                return;
+            share(head, heads);
+            if (slot >= NEW_KEY && segment.new_kv_index >= 0)
+                head.store(layer.cached_at(segment.new_kv_index, plane(segment)));
+        }
+    }
+
+  private:
+    __device__ void share(const HeadShare<Operand<Stored>, WIDTH> &head, SharedTile<NEW_VALUE + 1, WIDTH> &heads) const
+    {
         heads.piece(slot, threadIdx.x % HEAD_LANES<WIDTH>) = head.low;
         heads.piece(slot, threadIdx.x % HEAD_LANES<WIDTH> + HEAD_LANES<WIDTH>) = head.high;
-        if (slot >= NEW_KEY && segment.new_kv_index >= 0)
-            head.store(layer.cached_at(segment.new_kv_index, plane(segment)));
+    }
+
+    __device__ void store_bytes(const Segment &segment, const FloatShare &head, PoolScales scales,
+                                SharedTile<NEW_VALUE + 1, WIDTH> &heads) const
+    {
+        const ByteShare<WIDTH> bytes =
+            arguments.format.template narrow<WIDTH>(head, slot == NEW_KEY ? scales.key : scales.value);
+        heads.half_piece(slot, threadIdx.x % HEAD_LANES<WIDTH>) = bytes.low;
+        heads.half_piece(slot, threadIdx.x % HEAD_LANES<WIDTH> + HEAD_LANES<WIDTH>) = bytes.high;
+        if (segment.new_kv_index >= 0)
+            bytes.store(arguments.layer.cached_at(segment.new_kv_index, plane(segment)));
     }
 };
 
-/* The page was requested before the new token was in it, and the values after that token may be NaN. */
-template <int WIDTH>
-__device__ void insert_new_token(PageSlice<WIDTH> &slice, int token, SharedTile<NEW_VALUE + 1, WIDTH> &heads)
+template <typename Stored, int WIDTH>
+__device__ auto start_attention(SharedTile<NEW_VALUE + 1, WIDTH> &heads, const ByteFormat &format, float value_scale)
 {
-    constexpr int PIECES = WIDTH / 8;
+    if constexpr (IS_BYTE<Stored>)
+        return ByteSliceAttention<WIDTH>(heads, format, value_scale);
+    else
+        return SliceAttention<Stored, WIDTH>(heads);
+}
+
+/* The page was requested before the new token was in it, and the values after that token may be NaN. */
+template <typename Stored, int WIDTH>
+__device__ void insert_new_token(PageSlice<Stored, WIDTH> &slice, int token, SharedTile<NEW_VALUE + 1, WIDTH> &heads)
+{
+    constexpr int PIECES = decltype(slice.keys)::PIECES;
     const int piece = threadIdx.x % PIECES, own_row = threadIdx.x % WARP / PIECES;
     const uint4 key = heads.piece(NEW_KEY, piece), value = heads.piece(NEW_VALUE, piece);
     if (own_row == 0)
@@ -137,8 +173,9 @@ __device__ void insert_new_token(PageSlice<WIDTH> &slice, int token, SharedTile<
 }
 
 /* Only a block's last segment can have senders. */
-template <bool IS_LAST, typename T, int WIDTH>
-__device__ void finish_segment(const Arguments<T> &arguments, const Segment &segment, Stage<WIDTH> &slices)
+template <bool IS_LAST, typename T, typename Stored, int WIDTH>
+__device__ void finish_segment(const Arguments<T, Stored> &arguments, const Segment &segment,
+                               Stage<Stored, WIDTH> &slices)
 {
     constexpr int HEAD_LETTERS = WIDTH / 4, BLOCK_LETTERS = BUNDLE_HEADS * HEAD_LETTERS;
 #pragma unroll 1
@@ -146,7 +183,7 @@ __device__ void finish_segment(const Arguments<T> &arguments, const Segment &seg
         const int head = index / HEAD_LETTERS, column = index % HEAD_LETTERS * 4;
         Blend blend;
 #pragma unroll
-        for (const Slice<WIDTH> &slice : slices)
+        for (const Slice<Stored, WIDTH> &slice : slices)
             blend.add(*reinterpret_cast<const float4 *>(&slice.result.totals[head][column]),
                       slice.result.max_and_sum[head].x, slice.result.max_and_sum[head].y);
 
@@ -162,12 +199,12 @@ __device__ void finish_segment(const Arguments<T> &arguments, const Segment &seg
     }
 }
 
-template <typename T, int WIDTH, typename Copier>
-__device__ void decode_segments(const Arguments<T> &arguments, const typename Copier::Map &pool)
+template <typename T, typename Stored, int WIDTH, typename Copier>
+__device__ void decode_segments(const Arguments<T, Stored> &arguments, const typename Copier::Map &pool)
 {
     extern __shared__ __align__(1024) char memory[];
     const int stages = arguments.plan.decode_stages;
-    auto *ring = reinterpret_cast<Stage<WIDTH> *>(memory);
+    auto *ring = reinterpret_cast<Stage<Stored, WIDTH> *>(memory);
     auto &shared = *reinterpret_cast<Shared<WIDTH, Copier> *>(ring + stages);
     let_next_start();
     Segment segment = arguments.plan.segments[1 + blockIdx.x];
@@ -179,8 +216,8 @@ __device__ void decode_segments(const Arguments<T> &arguments, const typename Co
     }
 
     const int warp = uniform_warp();
-    NewHead<T, WIDTH> new_head(arguments);
-    PageReader<T, WIDTH> reader(arguments, segment);
+    NewHead<T, Stored, WIDTH> new_head(arguments);
+    PageReader<T, Stored, WIDTH> reader(arguments, segment);
     Copier copier(pool, shared.copiers[warp], stages);
     int stage = 0;
     auto refill = [&] {
@@ -191,21 +228,22 @@ __device__ void decode_segments(const Arguments<T> &arguments, const typename Co
     for (int i = 0; i < stages; i++)
         refill();
     Segment next = arguments.plan.segments[segment.next];
+    const PoolScales scales = pool_scales<Stored>(arguments.format);
     wait_for_previous();
     new_head.load(segment);
-    new_head.store(segment, shared.heads);
+    new_head.store(segment, scales, shared.heads);
     __syncthreads();
 
     while (true) {
-        SliceAttention<T, WIDTH> attention(shared.heads);
+        auto attention = start_attention<Stored>(shared.heads, arguments.format, scales.value);
         for (int tokens = segment.tokens;; tokens -= PAGE_TOKENS) {
-            Slice<WIDTH> &slice = ring[stage][warp];
+            Slice<Stored, WIDTH> &slice = ring[stage][warp];
             const int visible = tokens - warp * SLICE_TOKENS;
             copier.wait(stage);
             if (visible > 0) {
                 if (segment.new_kv_index >= 0 && visible <= SLICE_TOKENS)
                     insert_new_token(slice.page, visible - 1, shared.heads);
-                attention.attend(slice.page.keys, slice.page.values, visible, arguments.layer.scale);
+                attention.attend(slice.page.keys, slice.page.values, visible, arguments.layer.scale * scales.key);
             }
             if (tokens <= PAGE_TOKENS)
                 break;
@@ -224,45 +262,46 @@ __device__ void decode_segments(const Arguments<T> &arguments, const typename Co
         finish_segment<false>(arguments, segment, ring[stage]);
         segment = next;
         next = arguments.plan.segments[segment.next];
-        new_head.store(segment, shared.heads);
+        new_head.store(segment, scales, shared.heads);
         __syncthreads();
         refill();
     }
 }
 
-template <typename T, int WIDTH, typename Copier>
+template <typename T, typename Stored, int WIDTH, typename Copier>
 __global__ void __maxnreg__(thread_registers(WIDTH))
     decode([[maybe_unused]] const __grid_constant__ typename Copier::Map pool,
-           [[maybe_unused]] const __grid_constant__ Arguments<T> arguments)
+           [[maybe_unused]] const __grid_constant__ Arguments<T, Stored> arguments)
 {
     if constexpr (COMPILING_FOR_HOPPER || !std::is_same_v<Copier, EngineCopier>)
-        decode_segments<T, WIDTH, Copier>(arguments, pool);
+        decode_segments<T, Stored, WIDTH, Copier>(arguments, pool);
 }
 
-template <typename Copier>
+template <typename T, typename Stored, int WIDTH, typename Copier>
 bool run_decode(const LayerStep &step, Error *error)
 {
-    return with_head_type(step.op.spec, [&](auto zero, auto width) {
-        using T = decltype(zero);
-        const size_t shared_bytes = step.plan.decode_stages * sizeof(Stage<width>) + sizeof(Shared<width, Copier>);
-        const Grid grid = {dim3(step.plan.decode_blocks), THREADS, shared_bytes};
-        const Arguments<T> arguments = {Layer<T>(step.op), step.plan, step.batch.page_table};
-        typename Copier::Map pool;
-        return Copier::describe(&pool, step.op, error) &&
-               launch(step.context, decode<T, width, Copier>, grid, error, pool, arguments);
-    });
+    const size_t shared_bytes = step.plan.decode_stages * sizeof(Stage<Stored, WIDTH>) + sizeof(Shared<WIDTH, Copier>);
+    const Grid grid = {dim3(step.plan.decode_blocks), THREADS, shared_bytes};
+    const Arguments<T, Stored> arguments = {Layer<T, Stored>(step.op), step.plan, step.batch.page_table,
+                                            ByteFormat(step.op)};
+    typename Copier::Map pool;
+    return Copier::describe(&pool, step.op, error) &&
+           launch(step.context, decode<T, Stored, WIDTH, Copier>, grid, error, pool, arguments);
 }
 
 } // namespace
 
 /* A small step takes just under half of an H100 SM, so that it overlaps the matrix products on either side. A larger
  * one gains more by filling the SM, where some blocks cover the pauses between others' segments. */
-DecodeSize decode_size(const Context &context, int head_width, int items, bool shares_prefixes)
+DecodeSize decode_size(const Context &context, const AttentionSpec &spec, int items, bool shares_prefixes)
 {
     const int sms = context.sm_count;
     const bool is_small = 2 * items <= sms;
-    if (head_width == 64)
+    if (spec.head_width == 64)
         return {is_small ? 2 * sms : 4 * sms, RING_STAGES_MAX};
+    /* Pages of bytes go by twice as fast between the same pauses, and leave room for a third block. */
+    if (dtype_is_fp8(spec.kv_dtype) && items > 3 * sms)
+        return {3 * sms, RING_STAGES_MAX};
     /* Reading a prefix's parts makes the pauses longer, and a third block is then worth more than a third stage. */
     if (shares_prefixes && items > 3 * sms)
         return {3 * sms, RING_STAGES_MAX - 1};
@@ -271,10 +310,14 @@ DecodeSize decode_size(const Context &context, int head_width, int items, bool s
 
 bool run_decode_ampere(const LayerStep &step, Error *error)
 {
-    return run_decode<LaneCopier>(step, error);
+    return with_head_type(step.op, [&](auto zero, auto width) {
+        return run_decode<decltype(zero), decltype(zero), width, LaneCopier>(step, error);
+    });
 }
 
 bool run_decode_hopper(const LayerStep &step, Error *error)
 {
-    return run_decode<EngineCopier>(step, error);
+    return with_pool_types(step.op, [&](auto zero, auto stored, auto width) {
+        return run_decode<decltype(zero), decltype(stored), width, EngineCopier>(step, error);
+    });
 }

@@ -44,10 +44,9 @@ const AttentionSpec &spec_of(const Op &layer)
 
 bool is_plain(const Op &layer)
 {
-    if (dtype_is_fp8(spec_of(layer).kv_dtype))
-        return false;
-    return layer.kind == OP_ATTENTION ? attention_is_plain(&layer.attention)
-                                      : latent_attention_is_plain(&layer.latent_attention);
+    if (layer.kind == OP_ATTENTION)
+        return attention_is_plain(&layer.attention);
+    return latent_attention_is_plain(&layer.latent_attention) && !dtype_is_fp8(spec_of(layer).kv_dtype);
 }
 
 const AttentionBackend *choose_fastest(const Context &context, const Kernels *first, const AttentionSpec &spec)
@@ -74,7 +73,7 @@ const AttentionBackend *choose(const Context &context, const char *name, const O
         if (&kernels < first) {
             error_write(error, ERROR_UNSUPPORTED,
                         "The attention backend %s cannot serve this model: it lacks windows, soft caps, sinks, mask "
-                        "rules, sparse attention and 8-bit KV, which flex_attention has.",
+                        "rules, sparse attention and 8-bit latents, which flex_attention has.",
                         name);
             return nullptr;
         }

@@ -31,6 +31,6 @@ struct DecodeSize {
 };
 
 /* For a step of at most `items` items. */
-DecodeSize decode_size(const Context &context, int head_width, int items, bool shares_prefixes);
+DecodeSize decode_size(const Context &context, const AttentionSpec &spec, int items, bool shares_prefixes);
 bool run_decode_ampere(const LayerStep &step, Error *error);
 bool run_decode_hopper(const LayerStep &step, Error *error);

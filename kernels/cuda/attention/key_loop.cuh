@@ -27,10 +27,10 @@ template <unsigned STAGES>
 struct BufferBarriers {
     Barrier full[STAGES], empty[STAGES];
 
-    __device__ void start(int consumer_warps)
+    __device__ void start(int consumer_warps, int producer_warps = 1)
     {
         for (unsigned stage = 0; stage < STAGES; stage++) {
-            full[stage].start(1);
+            full[stage].start(producer_warps);
             empty[stage].start(consumer_warps);
         }
     }
@@ -61,10 +61,10 @@ struct KeyBuffers {
     Buffers<SharedTile<KEY_TILE, VALUE_WIDTH>, STAGES> values;
     BufferBarriers<STAGES> key_barriers, value_barriers;
 
-    __device__ void start(int consumer_warps)
+    __device__ void start(int consumer_warps, int producer_warps = 1)
     {
-        key_barriers.start(consumer_warps);
-        value_barriers.start(consumer_warps);
+        key_barriers.start(consumer_warps, producer_warps);
+        value_barriers.start(consumer_warps, producer_warps);
     }
 };
 

@@ -92,20 +92,28 @@ struct Layer {
     }
 };
 
-/* Describes the KV pool to the copy engine, with the rows that Layer::first_pool_row counts. */
-inline bool describe_pool(CUtensorMap *map, const AttentionOp &op, int tile_rows, Error *error)
+/* How many of the rows that Layer::first_pool_row counts make one for the copy engine, which needs TILE_ROW_BYTES. */
+constexpr int joined_pool_rows(size_t head_bytes)
 {
-    const int width = op.spec.head_width;
-    return describe_tiles(map, op.kv->data, uint64_t(op.kv->rows) * (op.kv->columns / width), width, tile_rows, error);
+    return head_bytes < TILE_ROW_BYTES ? 2 : 1;
 }
 
-/* Calls `body` with a value of the spec's type, and its head width as a constant. The fast kernels must support it. */
-template <typename Body>
-bool with_head_type(const AttentionSpec &spec, Body body)
+/* Describes the KV pool to the copy engine, to which two bytes of an 8-bit pool are one value. */
+inline bool describe_pool(CUtensorMap *map, const AttentionOp &op, int tile_tokens, Error *error)
 {
-    return with_narrow_type(spec.kv_dtype, [&](auto zero) {
-        return spec.head_width == 64 ? body(zero, std::integral_constant<int, 64>())
-                                     : body(zero, std::integral_constant<int, 128>());
+    const size_t head_bytes = op.spec.head_width * dtype_bytes(op.spec.kv_dtype);
+    const int joined = joined_pool_rows(head_bytes);
+    return describe_tiles(map, op.kv->data, uint64_t(op.kv->rows) * (op.kv->columns / op.spec.head_width) / joined,
+                          head_bytes * joined / sizeof(uint16_t), tile_tokens / joined, error);
+}
+
+/* Calls `body` with a value of the model's type, and its head width as a constant. The fast kernels must support it. */
+template <typename Body>
+bool with_head_type(const AttentionOp &op, Body body)
+{
+    return with_narrow_type(op.out->dtype, [&](auto zero) {
+        return op.spec.head_width == 64 ? body(zero, std::integral_constant<int, 64>())
+                                        : body(zero, std::integral_constant<int, 128>());
     });
 }
 

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(THREADS) merge(Layer<T> layer, Plan plan)
 
 bool run_merge(const LayerStep &step, Error *error)
 {
-    return with_head_type(step.op.spec, [&](auto zero, auto width) {
+    return with_head_type(step.op, [&](auto zero, auto width) {
         using T = decltype(zero);
         const Layer<T> layer(step.op);
         return launch(step.context, merge<T, width>, {dim3(step.context.sm_count), THREADS}, error, layer, step.plan);

@@ -132,7 +132,7 @@ int prefill_ampere_tile_rows(int)
 
 bool run_prefill_ampere(const LayerStep &step, Error *error)
 {
-    return with_head_type(step.op.spec, [&](auto zero, auto width) {
+    return with_head_type(step.op, [&](auto zero, auto width) {
         using T = decltype(zero);
         const Layer<T> layer(step.op);
         const Grid grid = {dim3(step.plan.prefill_blocks), THREADS, sizeof(Shared<width>)};

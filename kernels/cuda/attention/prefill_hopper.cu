@@ -1,8 +1,9 @@
 /* Prefill for Hopper. One thread claims tiles and has the copy engine bring their queries, keys and values, and
- * key_loop.cuh does the arithmetic. */
+ * key_loop.cuh does the arithmetic. The keys and values of an 8-bit pool go through widener.cuh on their way. */
 #include "kernels/cuda/attention/kernels.cuh"
 #include "kernels/cuda/attention/key_loop.cuh"
 #include "kernels/cuda/attention/tile_rows.cuh"
+#include "kernels/cuda/attention/widener.cuh"
 
 namespace
 {
@@ -23,7 +24,7 @@ constexpr int block_threads(int head_width)
     return (consumers(head_width) + 1) * WARPGROUP;
 }
 
-template <int WIDTH>
+template <typename Stored, int WIDTH>
 struct Shared {
     static constexpr unsigned STAGES = 2;
     Buffers<SharedTile<tile_rows(WIDTH), WIDTH>, STAGES> queries;
@@ -32,18 +33,27 @@ struct Shared {
     BufferBarriers<STAGES> query_barriers;
 };
 
-template <typename T>
-struct Arguments {
-    CUtensorMap qkv_map, kv_map;
-    Layer<T> layer;
-    Plan plan;
-    const int *page_table;
+template <int WIDTH>
+struct Shared<uint8_t, WIDTH> : Shared<__half, WIDTH> {
+    ByteQueue<WIDTH> queue;
 };
 
-template <typename T, int WIDTH>
+static_assert(sizeof(Shared<uint8_t, 128>) <= 227 << 10, "more shared memory than Hopper gives a block");
+
+template <typename T, typename Stored>
+struct Arguments {
+    CUtensorMap qkv_map, kv_map;
+    Layer<T, Stored> layer;
+    Plan plan;
+    const int *page_table;
+    ByteFormat format;
+};
+
+template <typename T, typename Stored, int WIDTH>
 struct Producer {
-    const Arguments<T> &arguments;
-    Shared<WIDTH> &shared;
+    const Arguments<T, Stored> &arguments;
+    Shared<Stored, WIDTH> &shared;
+    unsigned queue_use = 0;
 
     /* Past the end the last page stands in: its keys are masked, and its values are finite. */
     __device__ int2 pages_at(const Tile &tile, int key) const
@@ -66,6 +76,21 @@ struct Producer {
         }
     }
 
+    template <Queued CONTENT>
+    __device__ void request(unsigned use, int2 pages, int kv_head)
+    {
+        const Layer<T, Stored> &layer = arguments.layer;
+        if constexpr (IS_BYTE<Stored>) {
+            const int plane = (CONTENT == Queued::KEYS ? 0 : layer.kv_heads) + kv_head;
+            shared.queue.push(queue_use++, CONTENT, arguments.kv_map, int(layer.first_pool_row(pages.x, plane)),
+                              int(layer.first_pool_row(pages.y, plane)));
+        } else if constexpr (CONTENT == Queued::KEYS) {
+            copy_pages(shared.kv.keys[use], shared.kv.key_barriers.acquire(use), pages, kv_head);
+        } else {
+            copy_pages(shared.kv.values[use], shared.kv.value_barriers.acquire(use), pages, layer.kv_heads + kv_head);
+        }
+    }
+
     __device__ void copy_queries(const Tile &tile, unsigned use) const
     {
         auto &to = shared.queries[use];
@@ -81,21 +106,20 @@ struct Producer {
     }
 
     /* Keys go one tile ahead of values, which is the order in which they are needed. */
-    __device__ void copy_keys_and_values(const Tile &tile, int2 pages, unsigned &use) const
+    __device__ void copy_keys_and_values(const Tile &tile, int2 pages, unsigned &use)
     {
-        copy_pages(shared.kv.keys[use], shared.kv.key_barriers.acquire(use), pages, tile.kv_head);
+        request<Queued::KEYS>(use, pages, tile.kv_head);
 #pragma unroll 1
         for (int key = tile.first_key + KEY_TILE; key < tile.end_key + KEY_TILE; key += KEY_TILE, use++) {
             const int2 next_pages = pages_at(tile, key);
             if (key < tile.end_key)
-                copy_pages(shared.kv.keys[use + 1], shared.kv.key_barriers.acquire(use + 1), next_pages, tile.kv_head);
-            copy_pages(shared.kv.values[use], shared.kv.value_barriers.acquire(use), pages,
-                       arguments.layer.kv_heads + tile.kv_head);
+                request<Queued::KEYS>(use + 1, next_pages, tile.kv_head);
+            request<Queued::VALUES>(use, pages, tile.kv_head);
             pages = next_pages;
         }
     }
 
-    __device__ void run() const
+    __device__ void run()
     {
         prefetch_tile_map(arguments.qkv_map);
         prefetch_tile_map(arguments.kv_map);
@@ -113,20 +137,24 @@ struct Producer {
         Barrier &arrival = shared.query_barriers.acquire(query_use);
         shared.tiles[query_use].rows = 0;
         arrival.arrive();
+        if constexpr (IS_BYTE<Stored>)
+            shared.queue.close(queue_use);
     }
 };
 
-template <typename T, int WIDTH>
+template <typename T, typename Stored, int WIDTH>
 struct Consumer {
     static constexpr int CONSUMERS = consumers(WIDTH);
 
-    const Arguments<T> &arguments;
-    Shared<WIDTH> &shared;
-    const KeyLoop<T, CONSUMERS, WIDTH, WIDTH> loop;
+    const Arguments<T, Stored> &arguments;
+    Shared<Stored, WIDTH> &shared;
+    const PoolScales scales;
+    const KeyLoop<Operand<Stored>, CONSUMERS, WIDTH, WIDTH> loop;
     const WarpRows rows;
 
-    __device__ Consumer(const Arguments<T> &arguments, Shared<WIDTH> &shared, int warp)
-        : arguments(arguments), shared(shared), loop{shared.kv, warp / 4, arguments.layer.scale},
+    __device__ Consumer(const Arguments<T, Stored> &arguments, Shared<Stored, WIDTH> &shared, int warp)
+        : arguments(arguments), shared(shared),
+          scales(pool_scales<Stored>(arguments.format)), loop{shared.kv, warp / 4, arguments.layer.scale * scales.key},
           rows(arguments.plan, warp)
     {
     }
@@ -142,6 +170,11 @@ struct Consumer {
         loop.run(
             totals, softmax, queries, range, use, [&](int half, int key) { return rows.visible_keys(tile, half, key); },
             [] {});
+        if constexpr (IS_BYTE<Stored>) {
+#pragma unroll
+            for (float &total : flat(totals))
+                total *= scales.value;
+        }
         rows.store(arguments.layer, arguments.plan, tile, totals, softmax, queries, [] { fence_async_proxy(); });
     }
 
@@ -160,18 +193,20 @@ struct Consumer {
     }
 };
 
-template <typename T, int WIDTH>
+template <typename T, typename Stored, int WIDTH>
 __global__ void __launch_bounds__(block_threads(WIDTH), 1)
-    prefill([[maybe_unused]] const __grid_constant__ Arguments<T> arguments)
+    prefill([[maybe_unused]] const __grid_constant__ Arguments<T, Stored> arguments)
 {
 #if COMPILING_FOR_HOPPER
     extern __shared__ __align__(1024) char memory[];
-    auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
+    auto &shared = *reinterpret_cast<Shared<Stored, WIDTH> *>(memory);
     constexpr int CONSUMER_WARPS = tile_rows(WIDTH) / WARP_ROWS;
     let_next_start();
     if (threadIdx.x == 0) {
         shared.query_barriers.start(CONSUMER_WARPS);
-        shared.kv.start(CONSUMER_WARPS);
+        shared.kv.start(CONSUMER_WARPS, IS_BYTE<Stored> ? WIDENER_WARPS : 1);
+        if constexpr (IS_BYTE<Stored>)
+            shared.queue.barriers.start(WIDENER_WARPS);
         fence_async_proxy();
     }
     __syncthreads();
@@ -180,10 +215,13 @@ __global__ void __launch_bounds__(block_threads(WIDTH), 1)
     if (warp < 4) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(consumers(WIDTH) == 2 ? 40 : 32));
         if (threadIdx.x == 0)
-            Producer<T, WIDTH>{arguments, shared}.run();
+            Producer<T, Stored, WIDTH>{arguments, shared}.run();
+        else if constexpr (IS_BYTE<Stored>)
+            if (warp > 0)
+                Widener<WIDTH>{shared.queue, shared.kv, unsigned(warp - 1)}.run(arguments.format);
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(consumers(WIDTH) == 2 ? 232 : 160));
-        Consumer<T, WIDTH>(arguments, shared, warp - 4).run();
+        Consumer<T, Stored, WIDTH>(arguments, shared, warp - 4).run();
     }
 #endif
 }
@@ -197,13 +235,16 @@ int prefill_hopper_tile_rows(int head_width)
 
 bool run_prefill_hopper(const LayerStep &step, Error *error)
 {
-    return with_head_type(step.op.spec, [&](auto zero, auto width) {
+    return with_pool_types(step.op, [&](auto zero, auto stored, auto width) {
         using T = decltype(zero);
+        using Stored = decltype(stored);
         const Tensor &qkv = *step.op.qkv;
-        Arguments<T> arguments = {{}, {}, Layer<T>(step.op), step.plan, step.batch.page_table};
-        const Grid grid = {dim3(step.plan.prefill_blocks), block_threads(width), sizeof(Shared<width>)};
+        Arguments<T, Stored> arguments = {
+            {}, {}, Layer<T, Stored>(step.op), step.plan, step.batch.page_table, ByteFormat(step.op)};
+        const Grid grid = {dim3(step.plan.prefill_blocks), block_threads(width), sizeof(Shared<Stored, width>)};
         return describe_tiles(&arguments.qkv_map, qkv.data, step.rows, qkv.columns, step.plan.tile_tokens, error) &&
-               describe_pool(&arguments.kv_map, step.op, PAGE_TOKENS, error) &&
-               launch(step.context, prefill<T, width>, grid, error, arguments);
+               (IS_BYTE<Stored> ? ByteQueue<width>::describe(&arguments.kv_map, *step.op.kv, error)
+                                : describe_pool(&arguments.kv_map, step.op, PAGE_TOKENS, error)) &&
+               launch(step.context, prefill<T, Stored, width>, grid, error, arguments);
     });
 }

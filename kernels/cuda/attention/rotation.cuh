@@ -21,6 +21,10 @@ struct AngleShare {
     }
 };
 
+struct FloatShare {
+    Vector<float, PIECE_VALUES> low, high;
+};
+
 /* It stays packed until it is used, so that loading it early stalls nothing. */
 template <typename T, int WIDTH>
 struct HeadShare {
@@ -40,10 +44,20 @@ struct HeadShare {
         reinterpret_cast<uint4 *>(head)[threadIdx.x % LANES + LANES] = high;
     }
 
+    __device__ static HeadShare rounded(const FloatShare &head)
+    {
+        return {pack(head.low), pack(head.high)};
+    }
+
+    __device__ FloatShare floats() const
+    {
+        return {unpack(low), unpack(high)};
+    }
+
     /* The whole warp calls this together. `weight` is read only if `normed`. The roundings are spelled out, so that
      * every inlined copy gives the same bits. */
-    __device__ HeadShare rotated(const AngleShare<WIDTH> &angles, bool normed, const HeadShare &weight,
-                                 float epsilon) const
+    __device__ FloatShare rotated(const AngleShare<WIDTH> &angles, bool normed, const HeadShare &weight,
+                                  float epsilon) const
     {
         Floats x = unpack(low), y = unpack(high);
         if (normed) {
@@ -65,7 +79,7 @@ struct HeadShare {
             new_x.at[i] = __fmaf_rn(x.at[i], angles.cosines.at[i], -__fmul_rn(y.at[i], angles.sines.at[i]));
             new_y.at[i] = __fmaf_rn(y.at[i], angles.cosines.at[i], __fmul_rn(x.at[i], angles.sines.at[i]));
         }
-        return {pack(new_x), pack(new_y)};
+        return {new_x, new_y};
     }
 
   private:

@@ -15,6 +15,12 @@ struct SharedTile {
         return bands[number / 8][row][number % 8 ^ row % 8];
     }
 
+    /* `number` counts 8 bytes. */
+    __device__ uint2 &half_piece(unsigned row, unsigned number)
+    {
+        return reinterpret_cast<uint2 *>(&piece(row, number / 2))[number % 2];
+    }
+
     /* THREADS threads start copying dense rows. Those from `valid_rows` on become zeros, and are not read. */
     template <int THREADS, typename RowAddress>
     __device__ void request(RowAddress row_address, int valid_rows, uint64_t policy)

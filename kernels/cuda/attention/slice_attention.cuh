@@ -18,61 +18,36 @@ struct SliceResult {
     float2 max_and_sum[BUNDLE_HEADS];
 };
 
-template <typename T, int WIDTH>
-struct SliceAttention {
-    using Slice = SharedTile<SLICE_TOKENS, WIDTH>;
+/* The softmax so far, and the values that it has weighed. */
+template <int WIDTH>
+struct SliceTotals {
     const unsigned lane = threadIdx.x % WARP;
-    uint32_t queries[WIDTH / 32][4];
     float totals[WIDTH / 16][4] = {};
     float max[2] = {-INFINITY, -INFINITY};
     float lane_sum[2] = {};
 
-    template <int ROWS>
-    __device__ explicit SliceAttention(SharedTile<ROWS, WIDTH> &heads)
+    /* The scores come as two sums, since two chains of dependent products finish sooner than one. Returns their weights
+     * as the 8-column operand, and brings the totals to the same scale. */
+    template <typename T>
+    __device__ uint2 weigh(const float (&chains)[2][4], int visible, float scale)
     {
-#pragma unroll
-        for (int i = 0; i < WIDTH / 32; i++)
-            load_matrices(queries[i], heads.piece(lane % 8, 4 * i + lane / 8));
-    }
-
-    /* At least one token is visible. The values of the others must be finite. */
-    __device__ void attend(Slice &keys, Slice &values, int visible, float scale)
-    {
-        /* Two chains of dependent products finish sooner than one. */
-        float chains[2][4] = {};
-#pragma unroll
-        for (int i = 0; i < WIDTH / 16; i++) {
-            uint32_t key[4];
-            load_matrices(key, keys.piece(lane % 16, 2 * i + lane / 16));
-            mma_16x8x16<T>(chains[i % 2], key, queries[i / 2][i % 2 * 2], queries[i / 2][i % 2 * 2 + 1]);
-        }
-        uint32_t value[WIDTH / 16][4];
-#pragma unroll
-        for (int i = 0; i < WIDTH / 16; i++)
-            load_matrices_transposed(value[i], values.piece(lane % 8 + lane / 16 * 8, 2 * i + lane / 8 % 2));
-
         float scores[4];
 #pragma unroll
         for (int i = 0; i < 4; i++)
             scores[i] = int(lane / 4 + i / 2 * 8) < visible ? (chains[0][i] + chains[1][i]) * scale : -INFINITY;
-        weigh(scores);
-
-        const uint32_t first = transpose(pack_pair<T>(scores[0], scores[1]));
-        const uint32_t second = transpose(pack_pair<T>(scores[2], scores[3]));
-#pragma unroll
-        for (int i = 0; i < WIDTH / 16; i++)
-            mma_16x8x16<T>(totals[i], value[i], first, second);
+        weigh_scores(scores);
+        return {transpose(pack_pair<T>(scores[0], scores[1])), transpose(pack_pair<T>(scores[2], scores[3]))};
     }
 
-    __device__ void leave(SliceResult<WIDTH> &result) const
+    /* `write_totals(columns, odd)` writes this lane's share of one of its two heads. */
+    template <typename WriteTotals>
+    __device__ void leave_with(SliceResult<WIDTH> &result, WriteTotals write_totals) const
     {
 #pragma unroll
         for (int odd = 0; odd < 2; odd++) {
             const int head = lane % 4 * 2 + odd;
             const float sum = over_tokens(lane_sum[odd], [](float a, float b) { return a + b; });
-#pragma unroll
-            for (int i = 0; i < WIDTH / 8; i++)
-                result.totals[head][i * 8 + lane / 4] = totals[i / 2][i % 2 * 2 + odd];
+            write_totals(result.totals[head], odd);
             if (lane < 4)
                 result.max_and_sum[head] = {max[odd], sum};
         }
@@ -94,7 +69,7 @@ struct SliceAttention {
         return matrix;
     }
 
-    __device__ void weigh(float (&scores)[4])
+    __device__ void weigh_scores(float (&scores)[4])
     {
 #pragma unroll
         for (int odd = 0; odd < 2; odd++) {
@@ -109,5 +84,51 @@ struct SliceAttention {
             for (int i = 0; i < WIDTH / 8; i++)
                 totals[i / 2][i % 2 * 2 + odd] *= correction;
         }
+    }
+};
+
+template <typename T, int WIDTH>
+struct SliceAttention : SliceTotals<WIDTH> {
+    using SliceTotals<WIDTH>::lane;
+    using SliceTotals<WIDTH>::totals;
+    using Slice = SharedTile<SLICE_TOKENS, WIDTH>;
+    uint32_t queries[WIDTH / 32][4];
+
+    template <int ROWS>
+    __device__ explicit SliceAttention(SharedTile<ROWS, WIDTH> &heads)
+    {
+#pragma unroll
+        for (int i = 0; i < WIDTH / 32; i++)
+            load_matrices(queries[i], heads.piece(lane % 8, 4 * i + lane / 8));
+    }
+
+    /* At least one token is visible. The values of the others must be finite. */
+    __device__ void attend(Slice &keys, Slice &values, int visible, float scale)
+    {
+        float chains[2][4] = {};
+#pragma unroll
+        for (int i = 0; i < WIDTH / 16; i++) {
+            uint32_t key[4];
+            load_matrices(key, keys.piece(lane % 16, 2 * i + lane / 16));
+            mma_16x8x16<T>(chains[i % 2], key, queries[i / 2][i % 2 * 2], queries[i / 2][i % 2 * 2 + 1]);
+        }
+        uint32_t value[WIDTH / 16][4];
+#pragma unroll
+        for (int i = 0; i < WIDTH / 16; i++)
+            load_matrices_transposed(value[i], values.piece(lane % 8 + lane / 16 * 8, 2 * i + lane / 8 % 2));
+
+        const uint2 weights = this->template weigh<T>(chains, visible, scale);
+#pragma unroll
+        for (int i = 0; i < WIDTH / 16; i++)
+            mma_16x8x16<T>(totals[i], value[i], weights.x, weights.y);
+    }
+
+    __device__ void leave(SliceResult<WIDTH> &result) const
+    {
+        this->leave_with(result, [&](float *columns, int odd) {
+#pragma unroll
+            for (int i = 0; i < WIDTH / 8; i++)
+                columns[i * 8 + lane / 4] = totals[i / 2][i % 2 * 2 + odd];
+        });
     }
 };

@@ -2,17 +2,17 @@
  * one `wait` for the same stage, and may be for no tokens. Rows past a slice's tokens may hold anything. */
 #pragma once
 
-#include "kernels/cuda/attention/slice_attention.cuh"
+#include "kernels/cuda/attention/slice_bytes.cuh"
 
 /* A ring has this many stages, or one fewer. */
 constexpr int RING_STAGES_MAX = 3;
 
-template <int WIDTH>
+template <typename Stored, int WIDTH>
 struct PageSlice {
-    SharedTile<SLICE_TOKENS, WIDTH> keys, values;
+    std::conditional_t<IS_BYTE<Stored>, ByteSlice<WIDTH>, SharedTile<SLICE_TOKENS, WIDTH>> keys, values;
 };
 
-/* Every lane copies with cp.async. */
+/* Every lane copies with cp.async. The pool has 16 bits. */
 struct LaneCopier {
     struct Map {
     };
@@ -31,7 +31,7 @@ struct LaneCopier {
     }
 
     template <typename T, int WIDTH>
-    __device__ void request(PageSlice<WIDTH> &slice, int, const Layer<T> &layer, size_t pool_row, int tokens)
+    __device__ void request(PageSlice<T, WIDTH> &slice, int, const Layer<T> &layer, size_t pool_row, int tokens)
     {
         if (tokens > 0) {
             const T *keys = layer.kv + pool_row * WIDTH, *values = keys + layer.kv_heads * (PAGE_TOKENS * WIDTH);
@@ -81,9 +81,11 @@ struct EngineCopier {
         __syncwarp();
     }
 
-    template <typename T, int WIDTH>
-    __device__ void request(PageSlice<WIDTH> &slice, int stage, const Layer<T> &layer, size_t pool_row, int tokens)
+    template <typename T, typename Stored, int WIDTH>
+    __device__ void request(PageSlice<Stored, WIDTH> &slice, int stage, const Layer<T, Stored> &layer, size_t pool_row,
+                            int tokens)
     {
+        constexpr int JOINED = joined_pool_rows(WIDTH * sizeof(Stored));
         if (threadIdx.x % WARP != 0)
             return;
         arrivals[stage].arrive_expecting(tokens > 0 ? sizeof(slice) : 0);
@@ -91,11 +93,12 @@ struct EngineCopier {
             return;
 #pragma unroll
         for (int band = 0; band < slice.keys.BANDS; band++)
-            copy_tile(slice.keys.bands[band], map, pool_row, band * TILE_COLUMNS, arrivals[stage], EVICT_FIRST);
+            copy_tile(slice.keys.bands[band], map, pool_row / JOINED, band * TILE_COLUMNS, arrivals[stage],
+                      EVICT_FIRST);
 #pragma unroll
         for (int band = 0; band < slice.values.BANDS; band++)
-            copy_tile(slice.values.bands[band], map, pool_row + layer.kv_heads * PAGE_TOKENS, band * TILE_COLUMNS,
-                      arrivals[stage], EVICT_FIRST);
+            copy_tile(slice.values.bands[band], map, (pool_row + layer.kv_heads * PAGE_TOKENS) / JOINED,
+                      band * TILE_COLUMNS, arrivals[stage], EVICT_FIRST);
     }
 
     __device__ void wait(int stage)

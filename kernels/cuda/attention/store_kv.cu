@@ -1,3 +1,4 @@
+#include "kernels/cuda/attention/byte_format.cuh"
 #include "kernels/cuda/attention/kernels.cuh"
 #include "kernels/cuda/attention/rotation.cuh"
 
@@ -6,9 +7,18 @@ namespace
 
 constexpr int THREADS = 256;
 
+template <typename Stored, int WIDTH>
+__device__ auto stored_key(const FloatShare &key, const ByteFormat &format, float scale)
+{
+    if constexpr (IS_BYTE<Stored>)
+        return format.narrow<WIDTH>(key, scale);
+    else
+        return HeadShare<Stored, WIDTH>::rounded(key);
+}
+
 /* A few lanes for each key head and each value head of each row. */
-template <typename T, int WIDTH>
-__global__ void __launch_bounds__(THREADS) store_kv(Layer<T> layer, Batch batch, Route route)
+template <typename T, typename Stored, int WIDTH>
+__global__ void __launch_bounds__(THREADS) store_kv(Layer<T, Stored> layer, Batch batch, Route route, ByteFormat format)
 {
     let_next_start();
     const BatchCounts counts = *batch.counts;
@@ -26,25 +36,31 @@ __global__ void __launch_bounds__(THREADS) store_kv(Layer<T> layer, Batch batch,
     AngleShare<WIDTH> angles;
     plain.load(layer.input(row, layer.query_heads + plane));
     angles.load(layer.angles(row));
-    const HeadShare<T, WIDTH> key = plain.rotated(angles, layer.key_norm, weight, layer.norm_epsilon);
+    const FloatShare rotated = plain.rotated(angles, layer.key_norm, weight, layer.norm_epsilon);
+    const PoolScales scales = pool_scales<Stored>(format);
+    const auto key = stored_key<Stored, WIDTH>(rotated, format, scales.key);
     if (!has_row)
         return;
-    T *to = layer.cached_at(kv_index, plane);
+    Stored *to = layer.cached_at(kv_index, plane);
     if (plane < layer.kv_heads)
         return key.store(to);
-    plain.store(to);
+    if constexpr (IS_BYTE<Stored>)
+        format.narrow<WIDTH>(plain.floats(), scales.value).store(to);
+    else
+        plain.store(to);
     for (int later = 1; ends_sequence && kv_index % PAGE_TOKENS + later < PAGE_TOKENS; later++)
-        HeadShare<T, WIDTH>{}.store(to + later * WIDTH);
+        decltype(key){}.store(to + later * WIDTH);
 }
 
 } // namespace
 
 bool run_store_kv(const LayerStep &step, Error *error)
 {
-    return with_head_type(step.op.spec, [&](auto zero, auto width) {
+    return with_pool_types(step.op, [&](auto zero, auto stored, auto width) {
         using T = decltype(zero);
+        using Stored = decltype(stored);
         const int lanes = step.rows * 2 * step.op.spec.kv_heads * HEAD_LANES<width>;
-        return launch(step.context, store_kv<T, width>, {dim3(DIVIDE_UP(lanes, THREADS)), THREADS}, error,
-                      Layer<T>(step.op), step.batch, step.route);
+        return launch(step.context, store_kv<T, Stored, width>, {dim3(DIVIDE_UP(lanes, THREADS)), THREADS}, error,
+                      Layer<T, Stored>(step.op), step.batch, step.route, ByteFormat(step.op));
     });
 }

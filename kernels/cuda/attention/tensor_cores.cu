@@ -42,7 +42,7 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
     plan.bundles_per_kv_head = DIVIDE_UP(group, BUNDLE_HEADS);
     const int bundles = spec.kv_heads * plan.bundles_per_kv_head;
     const DecodeSize decode =
-        decode_size(context, spec.head_width, MIN(shape.rows, context.limits.slots) * bundles, shape.has_prefix_groups);
+        decode_size(context, spec, MIN(shape.rows, context.limits.slots) * bundles, shape.has_prefix_groups);
     plan.decode_blocks = decode.blocks;
     plan.decode_stages = decode.stages;
     plan.prefill_blocks = context.sm_count;
@@ -53,7 +53,7 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
     const size_t sequences = MIN(context.limits.slots, context.limits.rows), sources = sequences + PREFIX_GROUPS_MAX;
     const size_t row_tiles = context.limits.rows / plan.tile_tokens + sources;
     const size_t parts = sequences * spec.query_heads + size_t(plan.prefill_blocks) * tile_rows;
-    const size_t decode_blocks_max = decode_size(context, spec.head_width, context.limits.slots * bundles, true).blocks;
+    const size_t decode_blocks_max = decode_size(context, spec, context.limits.slots * bundles, true).blocks;
     workspace.carve(plan.segments, 1 + decode_blocks_max + sequences * bundles);
     workspace.carve(plan.letters, decode_blocks_max * BUNDLE_HEADS * spec.head_width / 4);
     workspace.carve(plan.counts, 1);
@@ -65,7 +65,7 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
     return plan;
 }
 
-bool supports_ampere(const Context &, const AttentionSpec &spec, Error *error)
+bool check_heads(const AttentionSpec &spec, Error *error)
 {
     if (spec.head_width != 64 && spec.head_width != 128)
         return error_set(error, ERROR_UNSUPPORTED, "Tensor-core attention needs heads of 64 or 128 values, not %d.",
@@ -73,9 +73,16 @@ bool supports_ampere(const Context &, const AttentionSpec &spec, Error *error)
     return check_narrow_type(spec, error);
 }
 
+bool supports_ampere(const Context &, const AttentionSpec &spec, Error *error)
+{
+    if (dtype_is_fp8(spec.kv_dtype))
+        return error_set(error, ERROR_UNSUPPORTED, "It lacks an 8-bit KV cache, which hopper and flex_attention have.");
+    return check_heads(spec, error);
+}
+
 bool supports_hopper(const Context &context, const AttentionSpec &spec, Error *error)
 {
-    return check_hopper(context, error) && supports_ampere(context, spec, error);
+    return check_hopper(context, error) && check_heads(spec, error);
 }
 
 template <const Kernels &KERNELS>

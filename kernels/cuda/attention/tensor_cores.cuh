@@ -1,4 +1,4 @@
-/* The fast attention backends, for 16-bit heads of 64 or 128.
+/* The fast attention backends, for 16-bit heads of 64 or 128. Hopper's also takes an 8-bit pool.
  *
  * A layer of short sequences is one kernel, `decode`. Long sequences take `store_kv`,
  * then `prefill`, then `merge` for those whose keys were split between blocks. A prefix group is prefill work too:

@@ -1,6 +1,7 @@
 /* What the prefill kernels share: which token and head each of a warp's rows is, and where its result goes. */
 #pragma once
 
+#include "kernels/cuda/attention/byte_format.cuh"
 #include "kernels/cuda/attention/plan.cuh"
 #include "kernels/cuda/attention/rotation.cuh"
 #include "kernels/cuda/attention/shared_tile.cuh"
@@ -32,9 +33,9 @@ struct WarpRows {
         return min(tile.first_position + own_token(half) + 1, tile.end_key) - first_key;
     }
 
-    /* Norms and rotates the warp's own rows in place. */
-    template <typename T, int ROWS, int WIDTH>
-    __device__ void rotate(const Layer<T> &layer, const Tile &tile, SharedTile<ROWS, WIDTH> &queries) const
+    /* Norms and rotates the warp's own rows in place, and leaves them as Operands. */
+    template <typename T, typename Stored, int ROWS, int WIDTH>
+    __device__ void rotate(const Layer<T, Stored> &layer, const Tile &tile, SharedTile<ROWS, WIDTH> &queries) const
     {
         constexpr int LANES = HEAD_LANES<WIDTH>, AT_ONCE = WARP / LANES, PASSES = WARP_ROWS / AT_ONCE;
         const unsigned own_row = threadIdx.x % WARP / LANES, piece = threadIdx.x % LANES;
@@ -51,17 +52,18 @@ struct WarpRows {
         for (int pass = 0; pass < PASSES; pass++) {
             const unsigned row = first_row + pass * AT_ONCE + own_row;
             uint4 &low = queries.piece(row, piece), &high = queries.piece(row, piece + LANES);
-            const auto head =
-                HeadShare<T, WIDTH>{low, high}.rotated(angles[pass], layer.query_norm, weight, layer.norm_epsilon);
+            const auto head = HeadShare<Operand<Stored>, WIDTH>::rounded(
+                HeadShare<T, WIDTH>{low, high}.rotated(angles[pass], layer.query_norm, weight, layer.norm_epsilon));
             low = head.low;
             high = head.high;
         }
     }
 
     /* The warp's own rows of `staging` are overwritten, so that memory gets whole lines. */
-    template <typename T, int ROWS, int WIDTH, typename Fence>
-    __device__ void store(const Layer<T> &layer, const Plan &plan, const Tile &tile, const Fragments<WIDTH> &totals,
-                          const Softmax &softmax, SharedTile<ROWS, WIDTH> &staging, Fence after_staging) const
+    template <typename T, typename Stored, int ROWS, int WIDTH, typename Fence>
+    __device__ void store(const Layer<T, Stored> &layer, const Plan &plan, const Tile &tile,
+                          const Fragments<WIDTH> &totals, const Softmax &softmax, SharedTile<ROWS, WIDTH> &staging,
+                          Fence after_staging) const
     {
         if (tile.first_part != NO_PARTS)
             return store_parts<WIDTH>(plan, tile, totals, softmax);
