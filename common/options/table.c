@@ -85,7 +85,8 @@ static const Flag chat_flags[] = {
     {OBJECT(default_chat_template_kwargs, "default-chat-template-kwargs"),
      .help = "Template variables, which a request's chat_template_kwargs override."},
     {STRING(tool_call_parser, "tool-call-parser"), .initial = "auto",
-     .choices = "auto none qwen qwen25 hermes qwen3_coder llama3 mistral deepseekv3 deepseekv31 pythonic gpt-oss",
+     .choices = "auto none qwen qwen25 hermes qwen3_coder llama3 mistral deepseekv3 deepseekv31 deepseekv32 "
+                "pythonic gpt-oss",
      .help = "How the model writes tool calls. auto tells from the chat template."},
     {STRING(reasoning_parser, "reasoning-parser"), .initial = "auto",
      .choices =

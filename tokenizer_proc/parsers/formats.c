@@ -34,6 +34,8 @@ static const ToolFormat tool_formats[] = {
      .read_call = call_read_mistral, .inner_marks = {"[CALL_ID]", "[ARGS]"}},
     {"deepseekv3", DEEPSEEK_FORMAT, .read_call = call_read_deepseek_v3},
     {"deepseekv31", DEEPSEEK_FORMAT, .read_call = call_read_deepseek_v31},
+    {"deepseekv32", .opener = "<" DSML "function_calls>", .separator = "", .closer = "</" DSML "function_calls>",
+     .read_call = call_read_deepseek_v32, .inner_marks = {DSML}},
     {"pythonic", .opener = "[", .separator = ",", .closer = "]", .read_call = call_read_python},
     {HARMONY_NAME, .is_harmony = true},
 };
@@ -63,6 +65,7 @@ static const char *detect_tools(Text chat_template)
         const char *marks[2];
     } signs[] = {
         {HARMONY_NAME, {HARMONY_CHANNEL, HARMONY_MESSAGE}},
+        {"deepseekv32", {DSML, "function_calls>"}},
         {"deepseekv3", {DEEPSEEK_CALLS_BEGIN, "```json"}},
         {"deepseekv31", {DEEPSEEK_CALLS_BEGIN, DEEPSEEK_SEPARATOR}},
         {"qwen3_coder", {"<tool_call>", "<parameter="}},

@@ -42,6 +42,7 @@ struct ToolFormat {
 #define DEEPSEEK_CALL_BEGIN "<｜tool▁call▁begin｜>"
 #define DEEPSEEK_SEPARATOR "<｜tool▁sep｜>"
 #define DEEPSEEK_CALL_END "<｜tool▁call▁end｜>"
+#define DSML "｜DSML｜" /* one token, which begins the name of every tag */
 
 /* What tool_choice_write_schema's schema admits. */
 extern const ToolFormat forced_tool_format;
@@ -51,6 +52,7 @@ CallReader call_read_hermes;
 CallReader call_read_mistral;
 CallReader call_read_deepseek_v3;
 CallReader call_read_deepseek_v31;
+CallReader call_read_deepseek_v32;
 CallReader call_read_qwen3_coder;
 CallReader call_read_python;
 

@@ -1,7 +1,14 @@
-/* Qwen3-Coder's calls: <function=NAME><parameter=KEY>value</parameter></function>. Values have no quotes, so their
- * types come from the tool's schema. */
+/* The formats that write each argument as an element, with no quotes around its value. */
 #include "common/json_writer.h"
 #include "tokenizer_proc/parsers/syntax.h"
+
+static bool find_lone_json(Text value, Text *json)
+{
+    Scanner scanner = {.text = value};
+    return scanner_take_json(&scanner, json) && scanner_take_end(&scanner);
+}
+
+/* Qwen3-Coder: <function=NAME><parameter=KEY>value</parameter></function>. The types come from the tool's schema. */
 
 static bool admits(const Json *schema, const char *type)
 {
@@ -37,10 +44,9 @@ static Text respell(Text value)
 
 static void write_value(JsonWriter *writer, const Json *schema, Text value)
 {
-    Scanner scanner = {.text = respell(value)};
     Text json;
-    bool is_json = scanner_take_json(&scanner, &json) && scanner_take_end(&scanner);
-    if (is_json && schema && (!admits(schema, "string") || (text_is(json, "null") && admits(schema, "null"))))
+    if (find_lone_json(respell(value), &json) && schema &&
+        (!admits(schema, "string") || (text_is(json, "null") && admits(schema, "null"))))
         json_write_verbatim(writer, NULL, json);
     else
         json_write_text(writer, NULL, value);
@@ -68,4 +74,46 @@ bool call_read_qwen3_coder(Scanner *scanner, ToolCall *call)
     }
     json_end_object(&writer);
     return scanner_take_token(scanner, "</function>") && call_take_closer(scanner, "</tool_call>");
+}
+
+/* DeepSeek-V3.2: <invoke name="NAME"><parameter name="KEY" string="true">value</parameter></invoke>, with DSML in each
+ * tag. A value that is not marked as a string is JSON. */
+
+static bool take_dsml_parameter(Scanner *scanner, JsonWriter *writer)
+{
+    Text key, value, json;
+    if (!scanner_take_through(scanner, "\"", &key) || !scanner_take_token(scanner, "string=\""))
+        return false;
+    bool is_string = scanner_take(scanner, "true");
+    if ((!is_string && !scanner_take(scanner, "false")) || !scanner_take(scanner, "\">") ||
+        !scanner_take_through(scanner, "</" DSML "parameter>", &value))
+        return false;
+    json_write_key(writer, key);
+    if (!is_string && find_lone_json(value, &json))
+        json_write_verbatim(writer, NULL, json);
+    else
+        json_write_text(writer, NULL, value);
+    return true;
+}
+
+static bool take_dsml_parameters(Scanner *scanner, ToolCall *call)
+{
+    JsonWriter writer = {.out = &call->arguments};
+    json_begin_object(&writer, NULL);
+    while (scanner_take_token(scanner, "<" DSML "parameter name=\""))
+        if (!take_dsml_parameter(scanner, &writer))
+            return false;
+    json_end_object(&writer);
+    return true;
+}
+
+/* The model sometimes writes one JSON object in the parameters' place. */
+bool call_read_deepseek_v32(Scanner *scanner, ToolCall *call)
+{
+    if (!scanner_take_token(scanner, "<" DSML "invoke name=\"") || !call_take_name(scanner, call) ||
+        !scanner_take(scanner, "\">"))
+        return false;
+    scanner_skip_space(scanner);
+    return (scanner_peek(scanner) == '{' ? call_take_arguments : take_dsml_parameters)(scanner, call) &&
+           scanner_take_token(scanner, "</" DSML "invoke>");
 }

@@ -15,6 +15,10 @@ static const char tools_text[] =
 #define FULL_CALL "{\"arguments\": " ARGUMENTS ", \"name\": \"find\"}"
 #define BOTH_CALLS "‹0 f {}›‹1 find " ARGUMENTS "›"
 #define DEEPSEEK(call) "<｜tool▁call▁begin｜>" call "<｜tool▁call▁end｜>"
+#define DSML_RUN(calls) "<｜DSML｜function_calls>\n" calls "</｜DSML｜function_calls>"
+#define INVOKE(name, body) "<｜DSML｜invoke name=\"" name "\">\n" body "\n</｜DSML｜invoke>\n"
+#define PARAMETER(key, is_string, value) \
+    "<｜DSML｜parameter name=\"" key "\" string=\"" #is_string "\">" value "</｜DSML｜parameter>"
 #define ANALYSIS(text) "<|channel|>analysis<|message|>" text "<|end|><|start|>assistant"
 
 /* The result is written with «reasoning» and ‹index name arguments›. NULL means that the reply is all content. */
@@ -79,6 +83,18 @@ static const Case cases[] = {
          DEEPSEEK("find<｜tool▁sep｜>" ARGUMENTS) "<｜tool▁calls▁end｜>Bye",
      BOTH_CALLS "Bye"},
     {"none", "deepseekv31", "<｜tool▁calls▁begin｜>" DEEPSEEK("f<｜tool▁sep｜>{") "<｜tool▁calls▁end｜>", NULL},
+
+    {"deepseek-r1", "deepseekv32", "a</think>Hi\n\n" DSML_RUN(INVOKE("f", "") INVOKE("find", ARGUMENTS)) "Bye",
+     "«a»Hi\n\n" BOTH_CALLS "Bye"},
+    {"none", "deepseekv32",
+     "\n\n" DSML_RUN(INVOKE("find", PARAMETER("s", true, "12") "\n" PARAMETER("n", false, "12"))),
+     "‹0 find {\"s\":\"12\",\"n\":12}›"},
+    {"none", "deepseekv32", DSML_RUN(INVOKE("f", PARAMETER("s", true, " <\"é\n") PARAMETER("o", false, "[1, {}]"))),
+     "‹0 f {\"s\":\" <\\\"é\\n\",\"o\":[1, {}]}›"},
+    {"none", "deepseekv32", DSML_RUN(INVOKE("f", PARAMETER("n", false, "1 or 2"))), "‹0 f {\"n\":\"1 or 2\"}›"},
+    {"none", "deepseekv32", DSML_RUN(INVOKE("finder", "")), NULL},
+    {"none", "deepseekv32", DSML_RUN(INVOKE("f", PARAMETER("n", maybe, "1"))), NULL},
+    {"none", "deepseekv32", "<｜DSML｜function_calls><｜DSML｜invoke name=\"f\">" PARAMETER("n", false, "1"), NULL},
 
     {"none", "pythonic", "See [1]. [f(), find(s='a\\'\\u00e9)]', n=-1.5e3, o={\"k\": (True, None,)}, m='''x\n''')]",
      "See [1]. ‹0 f {}›‹1 find {\"s\":\"a'é)]\",\"n\":-1.5e3,\"o\":{\"k\":[true,null]},\"m\":\"x\\n\"}›"},
@@ -239,6 +255,9 @@ static void the_prompt_says_whether_reasoning_has_begun(void **state)
     assert_true(tool_format_choose("mistral", TEXT(""), &mistral, &error));
     assert_true(formats_need_token(always, NULL, TEXT("</think>")) &&
                 formats_need_token(NULL, mistral, TEXT("[ARGS]")));
+    const ToolFormat *dsml;
+    assert_true(tool_format_choose("auto", TEXT("{{ '<' + '｜DSML｜' + 'function_calls>' }}"), &dsml, &error));
+    assert_true(formats_need_token(NULL, dsml, TEXT("｜DSML｜")));
     assert_false(formats_need_token(always, mistral, TEXT("</s>")));
 }
 
