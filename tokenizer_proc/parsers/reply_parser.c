@@ -8,6 +8,9 @@ enum {
     /* A step that waits starts over, so a long call is retried only when it has grown by a fraction. */
     EAGER_BYTES_MAX = 2048,
     RETRY_FRACTION = 16,
+    /* What turns out to be no call is read again as content. Without a limit, that could take quadratic time. */
+    LONG_MISS_BYTES = 1024,
+    LONG_MISSES_MAX = 64,
 };
 
 typedef enum {
@@ -39,6 +42,7 @@ struct ReplyParser {
     size_t retry_length;
     ToolCall call;
     int32_t call_count;
+    int32_t long_misses;
 };
 
 /* What a step concluded. It counts only if the scanner was not starved, or if the reply has ended. */
@@ -122,10 +126,15 @@ static Step step_reasoning(const ReplyParser *parser, Scanner *scanner)
     return (Step){PLACE_REASONING, REPLY_REASONING, scanner_since(scanner, 0)};
 }
 
+static bool has_given_up(const ReplyParser *parser)
+{
+    return parser->long_misses >= LONG_MISSES_MAX;
+}
+
 static bool take_call(ReplyParser *parser, Scanner *scanner)
 {
     text_buffer_truncate(&parser->call.arguments, 0);
-    return parser->tool_format->read_call(scanner, &parser->call);
+    return !has_given_up(parser) && parser->tool_format->read_call(scanner, &parser->call);
 }
 
 static bool take_first_call(ReplyParser *parser, Scanner *scanner, bool may_be_bare)
@@ -186,7 +195,7 @@ static Step step_inside_run(ReplyParser *parser, Scanner *scanner)
 static Step step_header(ReplyParser *parser, Scanner *scanner)
 {
     HarmonyHeader header;
-    if (!harmony_take_header(scanner, &header))
+    if (has_given_up(parser) || !harmony_take_header(scanner, &header))
         return go_to(PLACE_ANSWER_BODY);
     /* The prompt opens the reasoning only for a grammar, which has bound this message whatever its header says. */
     if (parser->starts_in_reasoning)
@@ -254,6 +263,7 @@ static void advance(ReplyParser *parser, bool has_ended)
             break;
         if (step.text.length)
             deliver(parser, step);
+        parser->long_misses += scanner.furthest > scanner.position + LONG_MISS_BYTES;
         parser->place = step.next;
         rest = text_slice(rest, scanner.position, rest.length);
     }

@@ -1,9 +1,11 @@
 #include "tokenizer_proc/parsers/scanner.h"
 
+#include "common/arithmetic.h"
 #include "common/json.h"
 
 int scanner_peek(Scanner *scanner)
 {
+    scanner->furthest = MAX(scanner->furthest, scanner->position);
     if (scanner->position < scanner->text.length)
         return (unsigned char)scanner->text.bytes[scanner->position];
     scanner->starved = true;
@@ -68,6 +70,7 @@ bool scanner_take_through(Scanner *scanner, const char *closer, Text *before)
 {
     size_t at = text_find(scanner->text, text_of(closer), scanner->position);
     if (at == TEXT_NOT_FOUND) {
+        scanner->furthest = scanner->text.length;
         scanner->starved = true;
         return false;
     }
@@ -79,7 +82,7 @@ bool scanner_take_through(Scanner *scanner, const char *closer, Text *before)
 void scanner_seek(Scanner *scanner, const char *mark)
 {
     for (; scanner->position < scanner->text.length; scanner->position++) {
-        Scanner ahead = {scanner->text, scanner->position, false};
+        Scanner ahead = {.text = scanner->text, .position = scanner->position};
         if (scanner_take(&ahead, mark) || ahead.starved)
             return;
     }

@@ -13,6 +13,7 @@ enum {
 typedef struct {
     Text text;
     size_t position;
+    size_t furthest; /* the last position that was looked at, before any going back */
     bool starved;
 } Scanner;
 

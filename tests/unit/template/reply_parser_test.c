@@ -238,6 +238,26 @@ static void a_long_call_arrives_whole(void **state)
     free(expected);
 }
 
+/* Each false start is read as far as the "!". */
+static void calls_are_given_up_after_many_long_false_starts(void **state)
+{
+    (void)state;
+    for (int count = 63; count <= 64; count++) {
+        TextBuffer reply = {0};
+        for (int i = 0; i < count; i++)
+            text_buffer_append_string(&reply, "a<tool_call><function=f><parameter=");
+        text_buffer_format(&reply, "s>%2000s</parameter>!", "");
+        char *with_call = string_format("%s‹0 f {}›", reply.bytes);
+        text_buffer_append_string(&reply, "<tool_call><function=f></function></tool_call>");
+        Text whole = text_buffer_view(&reply), expected = count < 64 ? text_of(with_call) : whole;
+        const Case test = {.reasoning = "none", .tools = "qwen3_coder"};
+        expect_run(&test, whole, whole.length, 1, expected);
+        expect_run(&test, whole, 1, 7, expected);
+        free(with_call);
+        text_buffer_release(&reply);
+    }
+}
+
 static void the_prompt_says_whether_reasoning_has_begun(void **state)
 {
     (void)state;
@@ -287,6 +307,7 @@ int main(void)
         cmocka_unit_test(a_reply_that_ends_anywhere_streams_as_it_reads_whole),
         cmocka_unit_test(text_is_held_no_longer_than_it_must_be),
         cmocka_unit_test(a_long_call_arrives_whole),
+        cmocka_unit_test(calls_are_given_up_after_many_long_false_starts),
         cmocka_unit_test(the_prompt_says_whether_reasoning_has_begun),
         cmocka_unit_test(every_choice_of_the_flags_has_a_parser),
     };
