@@ -1,11 +1,9 @@
-/* Bounds on what a client may send, beyond those of common/limits.h. docs/api.md lists them. */
+/* Bounds on what a client may send, beyond those of common/limits.h and common/json_size.h. docs/api.md lists them. */
 #pragma once
 
 enum {
     HEADER_BYTES_MAX = 64 << 10,
     BODY_BYTES_MAX = 64 << 20,
-    BODY_VALUES_MAX = 16 << 20,     /* a parsed value takes some 40 times the room of its shortest text */
-    BODY_CONTAINERS_MAX = 1 << 20,  /* and an array or object 300 times */
     SMALL_REQUEST_BYTES = 64 << 10, /* such a request is outside --max-open-bodies-mib */
     UPLOAD_GRACE_SECONDS = 20,
     UPLOAD_BYTES_PER_SECOND = 16 << 10,

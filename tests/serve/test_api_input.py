@@ -124,12 +124,20 @@ def test_bad_field(server, route, fields, cause):
         (b"[" * 100000, "deep"),
         (b"[]", "must be an object"),
         (b'{"a": [' + b"{}," * 2**20 + b"1]}", "arrays or objects"),
+        (b"{'\"': [" + b"{}," * 2**20 + b"1]}", "arrays or objects"),
     ],
-    ids=["cut", "not-utf8", "deep", "array", "many-objects"],
+    ids=["cut", "not-utf8", "deep", "array", "many-objects", "behind-a-single-quoted-key"],
 )
 def test_malformed_body(server, content, cause):
     for route in SOUND:
         assert cause in refusal(server, route, content=content)
+
+
+def test_json_within_strings_is_bounded_too(server):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": [' + "{}," * 2**19 + "1]}"}}
+    messages = [{"role": "assistant", "tool_calls": [call]}] * 2
+    message = refusal(server, "/v1/chat/completions", json={"messages": messages})
+    assert "arguments holds 1048576 values and 1048580 arrays or objects" in message
 
 
 def test_too_many_stop_regexes_over_all_choices(server):

@@ -3,35 +3,9 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "common/json_size.h"
 #include "tokenizer_proc/api/bootstrap.h"
 #include "tokenizer_proc/limits.h"
-
-enum {
-    SAMPLED_BYTES_PER_TOKEN = 16, /* four times what prose takes */
-};
-
-/* The parser's tree can be hundreds of times the size of its text, so its size is bounded before it is built. */
-static bool check_tree_size(Text text, Error *error)
-{
-    size_t values = 0, containers = 0;
-    bool is_quoted = false;
-    for (size_t i = 0; i < text.length; i++) {
-        char byte = text.bytes[i];
-        if (byte == '"')
-            is_quoted = !is_quoted;
-        else if (is_quoted)
-            i += byte == '\\';
-        else if (byte == '[' || byte == '{')
-            containers++;
-        else
-            values += byte == ',';
-    }
-    if (values > BODY_VALUES_MAX || containers > BODY_CONTAINERS_MAX)
-        return error_set(error, ERROR_BAD_REQUEST,
-                         "The body holds %zu values and %zu arrays or objects; the limits are %d and %d.", values,
-                         containers, BODY_VALUES_MAX, BODY_CONTAINERS_MAX);
-    return true;
-}
 
 bool fields_parse_body(Text text, Json **body, Error *error)
 {
@@ -41,7 +15,7 @@ bool fields_parse_body(Text text, Json **body, Error *error)
         text = TEXT("{}");
     if (text_starts_with(text, byte_order_mark))
         text = text_slice(text, byte_order_mark.length, text.length);
-    return check_tree_size(text, error) && json_parse(text, body, error) &&
+    return json_size_add(&(JsonSize){0}, text, "The body", error) && json_parse(text, body, error) &&
            fields_require_kind(*body, "The body", JSON_OBJECT, error);
 }
 

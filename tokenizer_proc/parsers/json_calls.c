@@ -33,19 +33,19 @@ bool call_take_arguments(Scanner *scanner, ToolCall *call)
     return true;
 }
 
-/* NULL if it cannot be read. */
-static Json *parse(Text value)
+/* NULL for any other value, which may be too large to parse. */
+static Json *parse_string(Text value)
 {
-    Json *parsed;
-    Error error;
-    json_parse(value, &parsed, &error);
-    return parsed;
+    Json *string = NULL;
+    if (value.bytes[0] == '"')
+        json_parse(value, &string, &(Error){0});
+    return string;
 }
 
 /* Some models put the object in a string, as OpenAI's API does. */
 static bool set_arguments(ToolCall *call, Text value)
 {
-    Json *string = value.bytes[0] == '"' ? parse(value) : NULL;
+    Json *string = parse_string(value);
     Scanner scanner = {.text = string ? json_text(string) : value};
     bool ok = call_take_arguments(&scanner, call) && scanner_take_end(&scanner);
     json_release(string);
@@ -76,7 +76,7 @@ bool call_read_json(Scanner *scanner, ToolCall *call)
     if (!scanner_take_token(scanner, "}") || (has_other_members && !arguments.length))
         return false;
 
-    Json *decoded = parse(name);
+    Json *decoded = parse_string(name);
     call->function = tools_find_function(call->tools, json_text(decoded));
     json_release(decoded);
     return call->function && set_arguments(call, arguments.length ? arguments : TEXT("{}"));

@@ -1,5 +1,6 @@
 #include "tokenizer_proc/template/messages.h"
 
+#include "common/json_size.h"
 #include "common/memory.h"
 
 enum {
@@ -226,11 +227,27 @@ static bool write_message(JsonWriter *writer, const Json *message, const Message
     return ok;
 }
 
+static bool check_size_of_arguments(const Json *messages, Error *error)
+{
+    JsonSize size = {0};
+    for (size_t i = 0; i < json_count(messages); i++) {
+        const Json *calls = json_get(json_at(messages, i), "tool_calls");
+        for (size_t call = 0; call < json_count(calls); call++) {
+            const Json *arguments = json_get(json_get(json_at(calls, call), "function"), "arguments");
+            if (!json_size_add(&size, json_text(arguments), "The text of the tool calls' arguments", error))
+                return false;
+        }
+    }
+    return true;
+}
+
 bool messages_write(JsonWriter *writer, const Json *messages, const MessageStyle *style, Text ending, Error *error)
 {
     size_t count = json_count(messages);
     if (json_kind(messages) != JSON_ARRAY || !count)
         return error_set(error, ERROR_BAD_REQUEST, "messages must be an array of at least one message.");
+    if (!check_size_of_arguments(messages, error))
+        return false;
     json_begin_array(writer, "messages");
     for (size_t i = 0; i < count; i++)
         if (!write_message(writer, json_at(messages, i), style, i + 1 == count ? ending : TEXT(""), error))
