@@ -5,6 +5,7 @@ enum {
     HEADER_BYTES_MAX = 64 << 10,
     BODY_BYTES_MAX = 64 << 20,
     SMALL_REQUEST_BYTES = 64 << 10, /* such a request is outside --max-open-bodies-mib */
+    SMALL_PROMPTS_BYTES = 1 << 20,  /* unless more than this is made of it */
     UPLOAD_GRACE_SECONDS = 20,
     UPLOAD_BYTES_PER_SECOND = 16 << 10,
     CONNECTIONS_MAX = 32768,

@@ -17,6 +17,7 @@
 enum {
     QUICK_THREADS = 2,
     BULK_THREADS = 4,
+    MEDIA_THREADS = 4,
 };
 
 /* For the last errors to reach their clients. The launcher kills a process that lingers. */
@@ -269,6 +270,7 @@ static bool open_process(Process *process, const Options *options, Error *error)
     service->ledger = ledger_make(options);
     service->quick_work = work_pool_create(service->loop, QUICK_THREADS);
     service->bulk_work = work_pool_create(service->loop, BULK_THREADS);
+    service->media_work = work_pool_create(service->loop, MEDIA_THREADS);
 
     process->missing_parts = 2;
     service->engine = engine_create(service->loop, options, process->topology,
@@ -303,6 +305,7 @@ static void close_process(Process *process)
         steward_stop(service->steward);
     work_pool_destroy(service->quick_work);
     work_pool_destroy(service->bulk_work);
+    work_pool_destroy(service->media_work);
     end_warm_up(process);
     if (service->engine) {
         if (!process->failure.kind)

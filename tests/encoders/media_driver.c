@@ -35,7 +35,7 @@ static bool write_image(Text file, char **size, Error *error)
 static bool write_audio(Text file, const char *bins, Error *error)
 {
     Samples samples = {0};
-    bool ok = audio_decode(file, &samples, error);
+    bool ok = audio_decode(file, AUDIO_SAMPLES_MAX, &samples, error);
     if (ok && bins) {
         size_t count = (size_t)FRAMES * number_of(bins);
         float *levels = NEW_ARRAY(float, count);

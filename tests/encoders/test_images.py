@@ -4,6 +4,7 @@ import base64
 import functools
 import http.server
 import json
+import select
 import threading
 
 import pytest
@@ -21,6 +22,8 @@ from encoders.support import (
     picture_file,
     score,
 )
+from recovery import sockets
+from support.server import wait_until
 
 # Wide, tall, smaller than a tile or than the fewest pixels, and larger than the most.
 PICTURES = [noise_picture(*size) for size in [(90, 41), (20, 75), (9, 9), (160, 120)]]
@@ -212,9 +215,16 @@ def test_qwen_in_its_published_layout(serve, families, tmp_path, exact, toleranc
 
 
 class Host(http.server.BaseHTTPRequestHandler):
-    """Serves one picture, and redirects /to/PLACE to PLACE."""
+    """Serves one picture, and redirects /to/PLACE to PLACE. /never is not answered."""
+
+    waiting = set()
 
     def do_GET(self):
+        if self.path == "/never":
+            self.waiting.add(self)
+            self.rfile.read()  # until the other side hangs up
+            self.waiting.remove(self)
+            return
         place = self.path.removeprefix("/to/")
         self.send_response(302 if place != self.path else 200 if place == "/picture.png" else 404)
         self.send_header("Location", place)
@@ -256,10 +266,28 @@ def test_allowed_hosts_and_folders(serve, families, tmp_path, host):
     local = [f"{allowed}/a b.png", (allowed / "a b.png").as_uri()]
     for reference in [plain, *local, f"{host}/picture.png", f"{host}/to//picture.png"]:
         assert send(reference).json()["output_ids"] == expected
-    for name in ("link.png", "../allowed-not.png", "missing.png"):
+    for name in ("link.png", "../allowed-not.png", "../allowed/a b.png", "missing.png"):
         assert_refused(send(f"{allowed}/{name}"), "There is no file")
     assert_refused(send(f"{host}/missing.png"), "status 404")
     assert_refused(send(f"{host}/to/{host.replace('127.0.0.1', 'localhost')}/picture.png"), '"localhost" is not among')
     assert_refused(send(f"{host}/to/{local[1]}"), "not a valid http or https URL")
     assert_refused(send(host + "/to/" * 6 + "/picture.png"), "redirects")
     assert_refused(send(URLS[3]), "160 by 120 pixels")
+
+
+@pytest.mark.sanitized
+def test_stuck_downloads_hold_up_no_text_and_end_with_their_clients(serve, families, host):
+    family = families(QwenVl)
+    server = serve("--allowed-media-domains", "127.0.0.1", model=family.folder, env={"no_proxy": "*"})
+    one_token = {"sampling_params": {"max_new_tokens": 1}}
+    body = one_token | {"text": family.placeholder, "image_data": f"{host}/never"}
+    clients = [sockets.send(server, "/generate", body) for _ in range(40)]
+    wait_until(lambda: Host.waiting, "a download to begin")
+    for padding in 0, 1 << 20:
+        ask(server, "/generate", one_token | {"text": "a", "padding": " " * padding})
+    assert len(select.select(clients, [], [], 0)[0]) < len(clients) / 2
+    for client in clients:
+        client.close()
+    # Were they to run out their time, four at once, this would outlast the client's patience.
+    ask(server, "/generate", body | {"image_data": URLS[0]})
+    wait_until(lambda: not Host.waiting, "the downloads to end")

@@ -122,6 +122,11 @@ def test_audio(kind, subtype, rate, channels):
     np.testing.assert_allclose(found, soxr.resample(stored, rate, 16000), atol=1e-5)
 
 
+def claiming_frames(flac, count):
+    """Only a refusal by the header can see the length, since the sound is not there."""
+    return flac[:22] + count.to_bytes(4, "big") + flac[26:]
+
+
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
@@ -129,8 +134,10 @@ def test_audio(kind, subtype, rate, channels):
         (sound_file(np.zeros(0)), b"no sound"),
         (sound_file(np.array([0, np.nan])), b"not numbers"),
         (sound_file(np.zeros(9), 1), b"at 1 Hz"),
+        (claiming_frames(sound_file(np.zeros(9), kind="FLAC", subtype="PCM_16"), 3601 * 16000), b"3600 seconds"),
+        (claiming_frames(sound_file(np.zeros((9, 8)), 96000, "FLAC", "PCM_16"), 3000 * 96000), b"8 channels"),
     ],
-    ids=["m4a", "empty", "nan", "rate"],
+    ids=["m4a", "empty", "nan", "rate", "long", "dense"],
 )
 def test_unusable_audio(file, cause):
     assert cause in drive(file, "audio").stderr

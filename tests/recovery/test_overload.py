@@ -97,6 +97,18 @@ def test_an_open_request_keeps_its_room_from_large_ones_only(server):
         assert exchange(later, padded_request(2 * MIB))[0].status == 200
 
 
+def test_a_short_body_counts_by_the_prompts_that_are_made_of_it(server):
+    body = {"query": "a" * 4000, "items": ["b"] * 100, "label_token_ids": [5]}
+    with connect(server) as holder:
+        holder.sendall(padded_request(MIB // 2, request_of("greedy", ENDLESS, rid="holder")))
+        wait_running(server, 1)
+        reply = server.post("/v1/score", body)
+        assert reply.status_code == 503 and "Its prompts take 1 MiB" in reply.json()["message"]
+        server.post("/abort_request", {"rid": "holder"})
+        assert read_reply(holder)[0].status == 200
+    wait_idle(server)
+
+
 def test_requests_that_trickle_are_given_up(server):
     request = padded_request(4000)
     with connect(server) as in_headers, connect(server) as in_body, connect(server) as resting:

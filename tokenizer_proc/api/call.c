@@ -5,6 +5,7 @@
 #include "common/clock.h"
 #include "tokenizer_proc/api/adapters.h"
 #include "tokenizer_proc/api/fields.h"
+#include "tokenizer_proc/api/prompt_media.h"
 #include "tokenizer_proc/limits.h"
 
 enum {
@@ -23,6 +24,7 @@ static void destroy(Call *call)
         generation_destroy(call->generation);
     if (call->raw_body)
         evbuffer_free(call->raw_body);
+    json_release(call->body);
     text_buffer_release(&call->out);
     arena_release(&call->arena);
     LIST_REMOVE(call, links);
@@ -37,6 +39,7 @@ static void lose_exchange(void *context)
 {
     Call *call = context;
     call->exchange = NULL;
+    call->has_lost_client = true;
     if (!call->is_held)
         destroy(call);
 }
@@ -95,11 +98,11 @@ void service_fail_calls(Service *service, const Error *error)
     }
 }
 
-static void send_to_pool(Call *call, bool is_quick, void (*run)(void *), void (*done)(void *))
+static void send_to_pool(Call *call, WorkPool *pool, void (*run)(void *), void (*done)(void *))
 {
     call_hold(call);
     call->job = (Job){.run = run, .done = done, .context = call};
-    work_pool_give(is_quick ? call->service->quick_work : call->service->bulk_work, &call->job);
+    work_pool_give(pool, &call->job);
 }
 
 /* Replies */
@@ -190,7 +193,8 @@ static void on_progress(void *context)
         call_generate(call);
     } else {
         generation_stop(call->generation);
-        send_to_pool(call, has_small_reply(call), write_whole_reply, send_whole_reply);
+        send_to_pool(call, has_small_reply(call) ? call->service->quick_work : call->service->bulk_work,
+                     write_whole_reply, send_whole_reply);
     }
 }
 
@@ -224,28 +228,47 @@ static void act(Call *call)
         call_reply_json(call);
 }
 
-static bool read_body(Call *call, Text text, Json **body)
+/* The next five run on a pool. They do nothing for a client that left while it waited for a thread. */
+
+static Text body_text(const Call *call)
 {
-    const Endpoint *endpoint = call->endpoint;
-    Form form;
-    if (endpoint->read_form)
-        return form_parse(&form, call->body_type, text, &call->error) && endpoint->read_form(call, &form, &call->error);
-    return fields_parse_body(text, body, &call->error) && endpoint->read(call, *body, &call->error);
+    return (Text){(const char *)evbuffer_pullup(call->raw_body, -1), evbuffer_get_length(call->raw_body)};
 }
 
-static void read_request(void *context)
+static void finish_reading(Call *call, bool ok)
+{
+    if (ok && (call->request.prompt_count == 0 ||
+               (adapters_read_choice(call, call->body, &call->error) && prepare_generation(call))))
+        call->error.kind = ERROR_NONE;
+    json_release(call->body);
+    call->body = NULL;
+    if (call->raw_body)
+        evbuffer_free(call->raw_body);
+    call->raw_body = NULL;
+}
+
+static void read_form(void *context)
 {
     Call *call = context;
-    Text text = {(const char *)evbuffer_pullup(call->raw_body, -1), evbuffer_get_length(call->raw_body)};
-    Json *body = NULL;
-    bool ok =
-        read_body(call, text, &body) && (call->request.prompt_count == 0 ||
-                                         (adapters_read_choice(call, body, &call->error) && prepare_generation(call)));
-    if (ok)
-        call->error.kind = ERROR_NONE;
-    json_release(body);
-    evbuffer_free(call->raw_body);
-    call->raw_body = NULL;
+    Form form;
+    finish_reading(call, !call->has_lost_client && form_parse(&form, call->body_type, body_text(call), &call->error) &&
+                             call->endpoint->read_form(call, &form, &call->error));
+}
+
+static void read_json(void *context)
+{
+    Call *call = context;
+    finish_reading(call, !call->has_lost_client && call->endpoint->read(call, call->body, &call->error));
+}
+
+/* It reads the body too, unless that is for the pool of media. */
+static void parse_json(void *context)
+{
+    Call *call = context;
+    if (call->has_lost_client || !fields_parse_body(body_text(call), &call->body, &call->error))
+        finish_reading(call, false);
+    else if (!prompt_media_may_be_in(call->model, call->body))
+        read_json(call);
 }
 
 void call_follow_earlier(Call *call, CallFollower *follower)
@@ -267,11 +290,28 @@ static void tell_followers(Service *service, int64_t received_ns)
     }
 }
 
+/* A short body can stand for a great deal: a URL for its pixels, or a query for its copy beside each item. */
+static bool count_prompts(Call *call, Error *error)
+{
+    Service *service = call->service;
+    size_t bytes = call->arena.used_bytes, others = service->body_bytes - call->counted_bytes;
+    if (!call->generation || bytes <= SMALL_PROMPTS_BYTES + call->counted_bytes)
+        return true;
+    int32_t limit_mib = service->options->max_open_bodies_mib;
+    if (others && others + bytes > (size_t)limit_mib << 20)
+        return error_set(error, ERROR_UNAVAILABLE,
+                         "Its prompts take %zu MiB, and large requests already take %zu of %d (--max-open-bodies-mib).",
+                         bytes >> 20, others >> 20, limit_mib);
+    call->counted_bytes = bytes;
+    service->body_bytes = others + bytes;
+    return true;
+}
+
 static void go_on_after_reading(Call *call)
 {
     if (!call_resume(call))
         return;
-    if (call->error.kind)
+    if (call->error.kind || !count_prompts(call, &call->error))
         call_fail(call, &call->error);
     else
         act(call);
@@ -287,6 +327,32 @@ static void after_reading(void *context)
     go_on_after_reading(call);
     if (was_coming)
         tell_followers(service, received_ns);
+}
+
+static void after_parsing(void *context)
+{
+    Call *call = context;
+    if (call->body && call->exchange)
+        send_to_pool(call, call->service->media_work, read_json, after_reading);
+    else
+        after_reading(call);
+}
+
+static void take_in_body(Call *call)
+{
+    Service *service = call->service;
+    const char *type = http_header(call->exchange, "Content-Type");
+    call->body_type = arena_text(&call->arena, text_of(type ? type : ""));
+    call->raw_body = http_take_body(call->exchange);
+    size_t bytes = evbuffer_get_length(call->raw_body);
+    call->counted_bytes = bytes > SMALL_REQUEST_BYTES ? bytes : 0;
+    service->body_bytes += call->counted_bytes;
+    call->is_coming = call->endpoint->write_reply != NULL;
+    if (call->endpoint->read_form)
+        send_to_pool(call, service->media_work, read_form, after_reading);
+    else
+        send_to_pool(call, bytes <= QUICK_BODY_BYTES ? service->quick_work : service->bulk_work, parse_json,
+                     after_parsing);
 }
 
 static bool read_pinning_header(Call *call)
@@ -311,6 +377,7 @@ void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchan
     call->endpoint = endpoint;
     call->exchange = exchange;
     call->path = http_path(exchange, &call->arena);
+    call->downloads.is_unwanted = &call->has_lost_client;
     call->pinned_replica = -1;
     call->received_unix_seconds = time(NULL);
     call->received_ns = clock_now_ns();
@@ -319,20 +386,10 @@ void call_start(Service *service, const Endpoint *endpoint, HttpExchange *exchan
     service->call_count++;
     http_watch(exchange, (HttpWatcher){.left = lose_exchange, .caught_up = on_progress, .context = call});
 
-    if (!read_pinning_header(call)) {
+    if (!read_pinning_header(call))
         call_fail(call, &call->error);
-    } else if (endpoint->read || endpoint->read_form) {
-        const char *type = http_header(exchange, "Content-Type");
-        call->body_type = arena_text(&call->arena, text_of(type ? type : ""));
-        call->raw_body = http_take_body(exchange);
-        size_t bytes = evbuffer_get_length(call->raw_body);
-        call->counted_bytes = bytes > SMALL_REQUEST_BYTES ? bytes : 0;
-        service->body_bytes += call->counted_bytes;
-        call->is_coming = endpoint->write_reply != NULL;
-        /* A short body may name an image that is slow to fetch or to decode. */
-        bool may_have_media = call->model->config.encoder.tower_kind && endpoint->write_reply;
-        send_to_pool(call, bytes <= QUICK_BODY_BYTES && !may_have_media, read_request, after_reading);
-    } else {
+    else if (endpoint->read || endpoint->read_form)
+        take_in_body(call);
+    else
         act(call);
-    }
 }

@@ -7,6 +7,7 @@
 #include "tokenizer_proc/api/failure.h"
 #include "tokenizer_proc/api/service.h"
 #include "tokenizer_proc/http/form.h"
+#include "tokenizer_proc/media/fetch.h"
 
 typedef struct Call Call;
 
@@ -39,7 +40,9 @@ struct Call {
     Service *service;
     const ServedModel *model;
     const Endpoint *endpoint;
-    HttpExchange *exchange; /* for the loop only; NULL once the client has left or been answered */
+    HttpExchange *exchange;      /* for the loop only; NULL once the client has left or been answered */
+    atomic_bool has_lost_client; /* the same news, for a pool */
+    Downloads downloads;
     Arena arena;
     Text path;
     int32_t pinned_replica; /* by a header, or -1 */
@@ -55,7 +58,8 @@ struct Call {
     /* Private */
     struct evbuffer *raw_body;
     Text body_type;
-    size_t counted_bytes; /* its part of Service.body_bytes; what was made of the body stays until the end */
+    Json *body;           /* between its parsing and its reading */
+    size_t counted_bytes; /* its part of --max-open-bodies-mib; what was made of the body stays until the end */
     Job job;
     bool is_held;
     Error error;

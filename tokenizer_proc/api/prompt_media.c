@@ -38,15 +38,39 @@ static Pb__Media *make_media(Call *call, int32_t height, int32_t width, void *da
     return item;
 }
 
-static bool read_file(const Call *call, const Json *reference, TextBuffer *file, Error *error)
+static bool has_media_key(const Json *value)
 {
+    static const char *const keys[] = {"image_data", "audio_data", "image_url", "source"};
+    for (JsonMember member = {0}; json_next_member(value, &member);) {
+        for (size_t i = 0; i < COUNT_OF(keys); i++)
+            if (strcmp(member.key, keys[i]) == 0 && member.value)
+                return true;
+        if (has_media_key(member.value))
+            return true;
+    }
+    for (size_t i = 0; json_kind(value) == JSON_ARRAY && i < json_count(value); i++)
+        if (has_media_key(json_at(value, i)))
+            return true;
+    return false;
+}
+
+/* An earlier response brings its images along. */
+bool prompt_media_may_be_in(const ServedModel *model, const Json *body)
+{
+    return model->config.encoder.tower_kind && (json_get(body, "previous_response_id") || has_media_key(body));
+}
+
+static bool read_file(Call *call, const Json *reference, TextBuffer *file, Error *error)
+{
+    if (call->has_lost_client)
+        return error_set(error, ERROR_UNAVAILABLE, "The client has left.");
     if (call->arena.used_bytes > SUBMITTED_BYTES_MAX)
         return error_set(error, ERROR_BAD_REQUEST,
                          "The media before it already take more than %d MiB. Split the request.",
                          SUBMITTED_BYTES_MAX >> 20);
     const Json *url = json_kind(reference) == JSON_OBJECT ? json_get(reference, "url") : reference;
     return fields_require_kind(url, "Its URL or data", JSON_STRING, error) &&
-           source_read(json_text(url), call->model->options, file, error);
+           source_read(json_text(url), call->model->options, &call->downloads, file, error);
 }
 
 /* Images */
@@ -194,13 +218,13 @@ static bool add_audio(Call *call, Prompt *prompt, const References *recordings, 
     TextBuffer file = {0};
     Samples samples = {0};
     size_t most = prompt_media_window_samples(model);
-    bool ok =
-        read_file(call, recordings->items[0], &file, error) && audio_decode(text_buffer_view(&file), &samples, error) &&
-        (samples.count <= most ||
-         error_set(error, ERROR_BAD_REQUEST,
-                   "It is longer than %zu seconds. /v1/audio/transcriptions takes longer ones.", most / AUDIO_RATE));
+    bool ok = read_file(call, recordings->items[0], &file, error) &&
+              audio_decode(text_buffer_view(&file), most, &samples, error);
     if (ok)
         prompt_media_begin_with(call, prompt, prompt_media_hear(call, samples.items, samples.count));
+    else if (error->kind == ERROR_UNSUPPORTED)
+        error_write(error, ERROR_BAD_REQUEST,
+                    "It is longer than %zu seconds. /v1/audio/transcriptions takes longer ones.", most / AUDIO_RATE);
     free(samples.items);
     text_buffer_release(&file);
     return ok || error_prefix(error, "audio_data");

@@ -4,6 +4,9 @@
 #include "tokenizer_proc/api/call.h"
 #include "tokenizer_proc/media/audio.h"
 
+/* Whether reading this body may mean downloading or decoding. */
+bool prompt_media_may_be_in(const ServedModel *model, const Json *body);
+
 /* image_data and audio_data, for every prompt of the request. */
 bool prompt_media_read_fields(Call *call, const Json *body, Error *error);
 /* The image_url parts of a conversation that has been rendered into `prompt`. */

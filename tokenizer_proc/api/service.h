@@ -27,12 +27,13 @@ typedef struct {
     Ledger ledger;
     Steward *steward;
     ResponseStore *responses;
-    /* Two pools, so that small requests never wait behind large ones. */
+    /* Apart, so that small requests never wait behind large ones, nor either behind a download. */
     WorkPool *quick_work;
     WorkPool *bulk_work;
+    WorkPool *media_work;
     LIST_HEAD(, Call) calls;
     size_t call_count;
-    size_t body_bytes;           /* of the calls whose bodies are large */
+    size_t body_bytes;           /* the calls' counted_bytes */
     LIST_HEAD(, Call) followers; /* see call_follow_earlier */
 } Service;
 

@@ -213,7 +213,7 @@ static bool read_windows(Call *call, Text file, Error *error)
     if (!file.length)
         return error_set(error, ERROR_BAD_REQUEST, "The form's file is missing or empty.");
     Samples samples = {0};
-    bool ok = audio_decode(file, &samples, error) || error_prefix(error, "file");
+    bool ok = audio_decode(file, AUDIO_SAMPLES_MAX, &samples, error) || error_prefix(error, "file");
     for (size_t start = 0, end; ok && start < samples.count; start = end) {
         end = audio_window_end(&samples, start, prompt_media_window_samples(call->model));
         array_push(&state->windows, (Window){prompt_media_hear(call, samples.items + start, end - start),

@@ -12,6 +12,7 @@ enum {
     RATE_MIN = 1000,
     RATE_MAX = 768000,
     CHANNELS_MAX = 64,
+    VALUES_MAX = 1 << 30, /* over all channels: an hour of six at 48 kHz */
     PAUSE_SAMPLES = AUDIO_RATE / 10,
 };
 
@@ -73,20 +74,44 @@ static void append_resampled(soxr_t resampler, const float *block, size_t frames
     }
 }
 
-static bool read_samples(SNDFILE *sound, const SF_INFO *info, Samples *samples, Error *error)
+/* Silence compresses to almost nothing, so a file's size does not bound the work of decoding it. */
+static bool check_length(const SF_INFO *info, sf_count_t frames, size_t samples_max, Error *error)
+{
+    if (frames > (sf_count_t)samples_max * info->samplerate / AUDIO_RATE)
+        return error_set(error, ERROR_UNSUPPORTED, "It is longer than the limit of %g seconds.",
+                         (double)samples_max / AUDIO_RATE);
+    return frames * info->channels <= VALUES_MAX ||
+           error_set(error, ERROR_BAD_REQUEST,
+                     "Its %d channels at %d Hz hold more than %d samples. Mix it down, or lower its rate.",
+                     info->channels, info->samplerate, VALUES_MAX);
+}
+
+/* An MP3 file's is only estimated. */
+static bool states_length(const SF_INFO *info)
+{
+    int kind = info->format & SF_FORMAT_TYPEMASK;
+    return info->frames != SF_COUNT_MAX && (kind == SF_FORMAT_WAV || kind == SF_FORMAT_FLAC || kind == SF_FORMAT_OGG);
+}
+
+static bool check_header(const SF_INFO *info, size_t samples_max, Error *error)
 {
     if (info->samplerate < RATE_MIN || info->samplerate > RATE_MAX || info->channels > CHANNELS_MAX)
         return error_set(error, ERROR_BAD_REQUEST,
                          "It has %d channels at %d Hz; up to %d at %d to %d Hz are supported.", info->channels,
                          info->samplerate, CHANNELS_MAX, RATE_MIN, RATE_MAX);
+    return !states_length(info) || check_length(info, info->frames, samples_max, error);
+}
+
+static bool read_samples(SNDFILE *sound, const SF_INFO *info, size_t samples_max, Samples *samples, Error *error)
+{
     soxr_t resampler = soxr_create(info->samplerate, AUDIO_RATE, 1, NULL, NULL, NULL, NULL);
     CHECK(resampler);
     float *block = NEW_ARRAY(float, (size_t)BLOCK_FRAMES * info->channels);
     bool ok = true;
     for (sf_count_t frames, total = 0; ok && (frames = sf_readf_float(sound, block, BLOCK_FRAMES)) > 0;) {
         total += frames;
-        if (total > (sf_count_t)AUDIO_SECONDS_MAX * info->samplerate)
-            ok = error_set(error, ERROR_BAD_REQUEST, "It is longer than the limit of %d seconds.", AUDIO_SECONDS_MAX);
+        if (!check_length(info, total, samples_max, error))
+            ok = false;
         else if (!mix_channels(block, (size_t)frames, info->channels))
             ok = error_set(error, ERROR_BAD_REQUEST, "It has samples that are far out of range, or not numbers.");
         else
@@ -100,7 +125,7 @@ static bool read_samples(SNDFILE *sound, const SF_INFO *info, Samples *samples, 
     return ok && (samples->count > 0 || error_set(error, ERROR_BAD_REQUEST, "It holds no sound."));
 }
 
-bool audio_decode(Text file, Samples *samples, Error *error)
+bool audio_decode(Text file, size_t samples_max, Samples *samples, Error *error)
 {
     SF_VIRTUAL_IO io = {.get_filelen = cursor_length, .seek = cursor_seek, .read = cursor_read, .tell = cursor_tell};
     Cursor cursor = {file, 0};
@@ -110,7 +135,7 @@ bool audio_decode(Text file, Samples *samples, Error *error)
         return error_set(error, ERROR_BAD_REQUEST,
                          "It is damaged, or not in a format that can be read. WAV, FLAC, Ogg and MP3 can be; M4A and "
                          "WebM cannot.");
-    bool ok = read_samples(sound, &info, samples, error);
+    bool ok = check_header(&info, samples_max, error) && read_samples(sound, &info, samples_max, samples, error);
     sf_close(sound);
     return ok;
 }

@@ -3,11 +3,11 @@
 #include <curl/curl.h>
 #include <strings.h>
 
+#include "common/clock.h"
 #include "tokenizer_proc/media/source.h"
 
 enum {
     REDIRECTS_MAX = 4,
-    HOP_SECONDS_MAX = 15,
     STATUS_OK = 200,
 };
 
@@ -46,12 +46,34 @@ static size_t take_bytes(char *piece, size_t size, size_t count, void *context)
     return size * count;
 }
 
+/* libcurl asks at least once a second. */
+static int should_stop(void *context, curl_off_t total, curl_off_t received, curl_off_t to_send, curl_off_t sent)
+{
+    (void)total, (void)received, (void)to_send, (void)sent;
+    const Downloads *downloads = context;
+    return atomic_load(downloads->is_unwanted);
+}
+
+static CURLcode perform_in_time(CURL *client, Downloads *downloads)
+{
+    int64_t start_ns = clock_now_ns(), left_ms = (FETCH_SECONDS_MAX * NS_PER_SECOND - downloads->spent_ns) / NS_PER_MS;
+    if (left_ms <= 0)
+        return CURLE_OPERATION_TIMEDOUT;
+    curl_easy_setopt(client, CURLOPT_TIMEOUT_MS, (long)left_ms);
+    CURLcode result = curl_easy_perform(client);
+    downloads->spent_ns += clock_now_ns() - start_ns;
+    return result;
+}
+
 /* `*next` is the URL of a redirect, and otherwise NULL. */
-static bool get(CURL *client, CURLU *target, const char **next, Error *error)
+static bool get(CURL *client, CURLU *target, Downloads *downloads, const char **next, Error *error)
 {
     long status = 0;
     curl_easy_setopt(client, CURLOPT_CURLU, target);
-    CURLcode result = curl_easy_perform(client);
+    CURLcode result = perform_in_time(client, downloads);
+    if (result == CURLE_OPERATION_TIMEDOUT)
+        return error_set(error, ERROR_BAD_REQUEST, "The request's downloads took more than %d s in all.",
+                         FETCH_SECONDS_MAX);
     if (result == CURLE_WRITE_ERROR)
         return error_set(error, ERROR_BAD_REQUEST, "The download is larger than %d MiB.", SOURCE_BYTES_MAX >> 20);
     if (result != CURLE_OK)
@@ -62,7 +84,7 @@ static bool get(CURL *client, CURLU *target, const char **next, Error *error)
            error_set(error, ERROR_BAD_REQUEST, "The download failed with status %ld.", status);
 }
 
-bool fetch_url(const char *url, const char *hosts, TextBuffer *bytes, Error *error)
+bool fetch_url(const char *url, const char *hosts, Downloads *downloads, TextBuffer *bytes, Error *error)
 {
     CURLU *target = curl_url();
     CHECK(target);
@@ -71,13 +93,15 @@ bool fetch_url(const char *url, const char *hosts, TextBuffer *bytes, Error *err
     if (ok) {
         CHECK(client);
         curl_easy_setopt(client, CURLOPT_NOSIGNAL, 1L);
-        curl_easy_setopt(client, CURLOPT_TIMEOUT, (long)HOP_SECONDS_MAX);
+        curl_easy_setopt(client, CURLOPT_NOPROGRESS, 0L);
+        curl_easy_setopt(client, CURLOPT_XFERINFOFUNCTION, should_stop);
+        curl_easy_setopt(client, CURLOPT_XFERINFODATA, downloads);
         curl_easy_setopt(client, CURLOPT_USERAGENT, "sluice/" SLUICE_VERSION);
         curl_easy_setopt(client, CURLOPT_WRITEFUNCTION, take_bytes);
         curl_easy_setopt(client, CURLOPT_WRITEDATA, bytes);
     }
     size_t start = bytes->length;
-    for (int redirects = 0; ok && (ok = get(client, target, &url, error)) && url; redirects++) {
+    for (int redirects = 0; ok && (ok = get(client, target, downloads, &url, error)) && url; redirects++) {
         text_buffer_truncate(bytes, start);
         ok = redirects < REDIRECTS_MAX
                  ? aim(target, url, hosts, error)

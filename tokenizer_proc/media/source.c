@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "common/memory.h"
-#include "tokenizer_proc/media/fetch.h"
 #include "tokenizer_proc/text/base64.h"
 
 static bool has_scheme(Text reference, const char *scheme)
@@ -30,11 +29,11 @@ static bool read_data_url(Text url, TextBuffer *bytes, Error *error)
     return read_inline(text_slice(url, comma + 1, url.length), bytes, error);
 }
 
-/* After links and dots have been followed. */
+/* After links have been followed. A path that may leave the folder and return would tell which others exist. */
 static bool resolve_within(const char *folder, const char *path, char *resolved)
 {
     char root[PATH_MAX];
-    if (!realpath(folder, root) || !realpath(path, resolved))
+    if (strstr(path, "/../") || !realpath(folder, root) || !realpath(path, resolved))
         return false;
     size_t length = strcmp(root, "/") == 0 ? 0 : strlen(root);
     return strncmp(root, resolved, length) == 0 && resolved[length] == '/';
@@ -79,7 +78,7 @@ static bool read_file_url(const char *url, const char *folder, TextBuffer *bytes
     return ok;
 }
 
-bool source_read(Text reference, const Options *options, TextBuffer *bytes, Error *error)
+bool source_read(Text reference, const Options *options, Downloads *downloads, TextBuffer *bytes, Error *error)
 {
     if (has_scheme(reference, "data:"))
         return read_data_url(reference, bytes, error);
@@ -91,8 +90,8 @@ bool source_read(Text reference, const Options *options, TextBuffer *bytes, Erro
     char *name = string_format("%.*s", TEXT_ARGUMENTS(reference));
     const char *folder = options->allowed_local_media_path;
     bool ok = has_scheme(reference, "file://") ? read_file_url(name, folder, bytes, error)
-              : strstr(name, "://")            ? fetch_url(name, options->allowed_media_domains, bytes, error)
-                                               : read_local(name, folder, bytes, error);
+              : strstr(name, "://") ? fetch_url(name, options->allowed_media_domains, downloads, bytes, error)
+                                    : read_local(name, folder, bytes, error);
     free(name);
     return ok;
 }

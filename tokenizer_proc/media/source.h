@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/options.h"
+#include "tokenizer_proc/media/fetch.h"
 
 enum {
     SOURCE_BYTES_MAX = 64 << 20,
@@ -9,7 +10,7 @@ enum {
 
 /* `reference` is a data URL or plain base64. It may also be an http or https URL on a host that
  * --allowed-media-domains names, or a path or file URL within --allowed-local-media-path. Appends to `bytes`. */
-bool source_read(Text reference, const Options *options, TextBuffer *bytes, Error *error);
+bool source_read(Text reference, const Options *options, Downloads *downloads, TextBuffer *bytes, Error *error);
 
 /* Once, before any thread reads. */
 bool source_check_flags(const Options *options, Error *error);
