@@ -82,6 +82,11 @@ def test_bad_sampling(server, fields, cause):
             {"input_ids": [5] * CONTEXT_TOKENS},
             "The input (8192 tokens) is longer than the model's context",
         ),
+        # What follows a prompt that is too long is not even read.
+        ("/generate", {"input_ids": [[5] * CONTEXT_TOKENS, [-1]]}, "Prompt 0: The input (8192 tokens)"),
+        ("/v1/score", {"items": ["1" * CONTEXT_TOKENS, [1]]}, "Prompt 0: The input (8193 tokens)"),
+        # Its start has few tokens for its size.
+        ("/generate", {"text": " international" * 10000 + " a" * 2**20}, "The input (over 16384 tokens)"),
         ("/generate", {"text": ["a", "b"], "sampling_params": [{}]}, "sampling_params has 1 values for 2 prompts"),
         ("/generate", {"text": ["a", "b"], "rid": ["x", "x"]}, 'The rid "x" is already in flight'),
         ("/generate", {"text": ["a"] * 65, "sampling_params": {"n": 1024}}, "66560 sequences"),

@@ -2,6 +2,7 @@
 
 #include "tokenizer_proc/api/fields.h"
 #include "tokenizer_proc/api/prompt_media.h"
+#include "tokenizer_proc/api/prompts.h"
 #include "tokenizer_proc/limits.h"
 #include "tokenizer_proc/parsers/tool_choice.h"
 
@@ -86,7 +87,7 @@ static bool make_prompt(Call *call, const Json *turn, const Json *body, const To
             tokenizer_decode(model->tokenizer, tokens->items, tokens->count, false, &text);
     } else if (ok) {
         ok = render(call, turn, body, choice, &text, error) &&
-             fields_tokenize(call, text_buffer_view(&text), false, tokens, error);
+             prompts_tokenize(call, text_buffer_view(&text), false, tokens, error);
     }
     *starts_in_reasoning = ok && reasoning_format_starts_inside(model->reasoning_format, text_buffer_view(&text));
     text_buffer_release(&text);
@@ -127,7 +128,7 @@ static void start_replies(Call *call, Chat *chat, ReplyParserSetup setup, size_t
 bool chat_read(Call *call, Chat *chat, const Json *turn, const Json *body, const ParameterStyle *style, Error *error)
 {
     const ServedModel *model = call->model;
-    if (!fields_add_prompts(call, 1, "messages", error))
+    if (!prompts_add(call, 1, "messages", error))
         return false;
     Prompt *prompt = &call->request.prompts[0];
     Parameters *parameters = &prompt->parameters;

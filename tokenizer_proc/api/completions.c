@@ -7,6 +7,7 @@
 #include "tokenizer_proc/api/fields.h"
 #include "tokenizer_proc/api/openai.h"
 #include "tokenizer_proc/api/parameters.h"
+#include "tokenizer_proc/api/prompts.h"
 
 static const ParameterStyle style = {
     .max_tokens = "max_tokens", .min_tokens = "min_tokens", .seed = "seed", .stop = "stop", .default_max_tokens = 16};
@@ -31,7 +32,7 @@ static void keep_echoes(Call *call, const Json *prompts)
     state->echoes = ARENA_ARRAY(&call->arena, Text, call->request.prompt_count);
     TextBuffer text = {0};
     for (size_t i = 0; i < call->request.prompt_count; i++) {
-        const Json *given = fields_is_batch(prompts) ? json_at(prompts, i) : prompts;
+        const Json *given = prompts_are_batch(prompts) ? json_at(prompts, i) : prompts;
         TokenList tokens = call->request.prompts[i].tokens;
         text_buffer_truncate(&text, 0);
         if (json_kind(given) == JSON_STRING)
@@ -76,7 +77,7 @@ static bool read_completion(Call *call, const Json *body, Error *error)
         !parameters_read(call, body, &style, &parameters, error) ||
         !parameters_read_response_format(call, json_get(body, "response_format"), &parameters, error) ||
         !check_best_of(body, &parameters, error) || !json_field_bool(body, "echo", &echoes, error) ||
-        !read_scoring(call, body, echoes, &scoring, error) || !fields_read_prompts(call, prompts, "prompt", error))
+        !read_scoring(call, body, echoes, &scoring, error) || !prompts_read(call, prompts, "prompt", error))
         return false;
     for (size_t i = 0; i < call->request.prompt_count; i++) {
         call->request.prompts[i].parameters = parameters;

@@ -1,8 +1,8 @@
 /* One vector for each input: OpenAI's /v1/embeddings, and SGLang's /encode and /classify. */
 #include "tokenizer_proc/api/endpoints.h"
-#include "tokenizer_proc/api/fields.h"
 #include "tokenizer_proc/api/openai.h"
 #include "tokenizer_proc/api/pooled.h"
+#include "tokenizer_proc/api/prompts.h"
 #include "tokenizer_proc/text/base64.h"
 
 typedef struct {
@@ -13,16 +13,10 @@ typedef struct {
     float *values; /* room for one vector */
 } State;
 
-static bool read_input(Call *call, const Json *input, const char *key, Prompt *prompt, Error *error)
+static bool tokenize_input(Call *call, Text text, Prompt *prompt, Error *error)
 {
-    if (json_kind(input) == JSON_ARRAY)
-        return fields_read_tokens(call, input, key, SIZE_MAX, &prompt->tokens, error);
-    if (json_kind(input) != JSON_STRING)
-        return error_set(error, ERROR_BAD_REQUEST,
-                         "%s must be a string, an array of token ids or an array of those, not %s.", key,
-                         json_kind_name(input));
     TokenList tokens;
-    if (!pooled_tokenize(call, json_text(input), &tokens, error))
+    if (!pooled_tokenize(call, text, &tokens, error))
         return false;
     pooled_frame(call, tokens, NULL, prompt);
     return true;
@@ -33,17 +27,11 @@ static bool read_inputs(Call *call, const Json *body, const char *key, bool clas
     State *state = call->state;
     const Json *inputs = json_get(body, key);
     int32_t width = state->dimensions = pooled_width(call->model);
-    state->is_batch = fields_is_batch(inputs);
+    state->is_batch = prompts_are_batch(inputs);
     state->values = ARENA_ARRAY(&call->arena, float, width);
-    if (!pooled_require_model(call, classifies, error) || !openai_read_basics(call, body, &state->model_name, error) ||
-        !json_field_int32(body, "dimensions", classifies ? width : 1, width, &state->dimensions, error) ||
-        !fields_add_prompts(call, state->is_batch ? json_count(inputs) : 1, key, error) ||
-        !pooled_finish_prompts(call, body, error))
-        return false;
-    for (size_t i = 0; i < call->request.prompt_count; i++)
-        if (!read_input(call, state->is_batch ? json_at(inputs, i) : inputs, key, &call->request.prompts[i], error))
-            return state->is_batch && error_prefix(error, "Prompt %zu", i);
-    return true;
+    return pooled_require_model(call, classifies, error) && openai_read_basics(call, body, &state->model_name, error) &&
+           json_field_int32(body, "dimensions", classifies ? width : 1, width, &state->dimensions, error) &&
+           prompts_read_with(call, inputs, key, tokenize_input, error) && pooled_finish_prompts(call, body, error);
 }
 
 static void write_vector(JsonWriter *writer, const State *state, const Choice *choice)

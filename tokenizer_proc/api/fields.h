@@ -21,15 +21,6 @@ bool fields_read_tokens(Call *call, const Json *value, const char *key, size_t c
 bool fields_read_texts(Call *call, const Json *value, const char *key, TextList *texts, Error *error);
 bool fields_require_kind(const Json *value, const char *key, JsonType kind, Error *error);
 
-bool fields_tokenize(Call *call, Text text, bool add_special_tokens, TokenList *tokens, Error *error);
-
-/* A string or an array of ids is one prompt; an array of either is a batch. */
-bool fields_is_batch(const Json *prompts);
-/* Makes Request.prompts, with their tokens and otherwise at their defaults. */
-bool fields_read_prompts(Call *call, const Json *prompts, const char *key, Error *error);
-/* Makes `count` prompts at their defaults. */
-bool fields_add_prompts(Call *call, size_t count, const char *key, Error *error);
-
 /* For a field that is one value for the whole batch, or an array with one for each prompt. */
 bool fields_pick(const Call *call, const Json *body, const char *key, size_t prompt, const Json **value, Error *error);
 

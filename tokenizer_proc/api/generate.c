@@ -4,6 +4,7 @@
 #include "tokenizer_proc/api/fields.h"
 #include "tokenizer_proc/api/parameters.h"
 #include "tokenizer_proc/api/prompt_media.h"
+#include "tokenizer_proc/api/prompts.h"
 #include "tokenizer_proc/api/reply_parts.h"
 
 /* Logprobs come as three lists each for the input and the output. */
@@ -108,14 +109,14 @@ static bool read_generate(Call *call, const Json *body, Error *error)
     const char *key = json_get(body, "input_ids") ? "input_ids" : "text";
     if (!json_get(body, key))
         return error_set(error, ERROR_BAD_REQUEST, "Either text or input_ids must be given.");
-    if (!fields_read_prompts(call, json_get(body, key), key, error) || !prompt_media_read_fields(call, body, error) ||
+    if (!prompts_read(call, json_get(body, key), key, error) || !prompt_media_read_fields(call, body, error) ||
         !fields_read_routing(call, body, error))
         return false;
     state->logprob_starts = ARENA_ARRAY(&call->arena, int64_t, request->prompt_count);
     for (size_t i = 0; i < request->prompt_count; i++)
         if (!read_sampling(call, body, i, error) || !read_scoring(call, body, i, error))
             return false;
-    state->is_batch = fields_is_batch(json_get(body, key)) || request->prompts[0].parameters.choice_count > 1;
+    state->is_batch = prompts_are_batch(json_get(body, key)) || request->prompts[0].parameters.choice_count > 1;
     return true;
 }
 

@@ -5,6 +5,7 @@
 #include "common/arithmetic.h"
 #include "common/utf8.h"
 #include "tokenizer_proc/api/fields.h"
+#include "tokenizer_proc/api/prompts.h"
 #include "tokenizer_proc/text/character_rules.h"
 
 bool pooled_require_model(const Call *call, bool classifies, Error *error)
@@ -22,10 +23,10 @@ bool pooled_require_model(const Call *call, bool classifies, Error *error)
 bool pooled_tokenize(Call *call, Text text, TokenList *tokens, Error *error)
 {
     if (!call->model->config.encoder.pooling.lowercases || !utf8_is_valid(text))
-        return fields_tokenize(call, text, false, tokens, error);
+        return prompts_tokenize(call, text, false, tokens, error);
     TextBuffer lower = {0};
     character_rule_append(character_lowercase, text, &lower);
-    bool ok = fields_tokenize(call, text_buffer_view(&lower), false, tokens, error);
+    bool ok = prompts_tokenize(call, text_buffer_view(&lower), false, tokens, error);
     text_buffer_release(&lower);
     return ok;
 }

@@ -6,6 +6,7 @@
 #include "tokenizer_proc/api/fields.h"
 #include "tokenizer_proc/api/openai.h"
 #include "tokenizer_proc/api/pooled.h"
+#include "tokenizer_proc/api/prompts.h"
 #include "tokenizer_proc/limits.h"
 
 typedef struct {
@@ -36,8 +37,7 @@ static bool read_pairs(Call *call, Text query_text, TextList documents, Error *e
     TokenList query, document;
     if (documents.count == 0)
         return error_set(error, ERROR_BAD_REQUEST, "documents must hold at least one string.");
-    if (!pooled_tokenize(call, query_text, &query, error) ||
-        !fields_add_prompts(call, documents.count, "documents", error))
+    if (!pooled_tokenize(call, query_text, &query, error) || !prompts_add(call, documents.count, "documents", error))
         return false;
     if (documents.count * query.count > SUBMITTED_BYTES_MAX / sizeof(int32_t))
         return error_set(error, ERROR_BAD_REQUEST,
@@ -46,6 +46,8 @@ static bool read_pairs(Call *call, Text query_text, TextList documents, Error *e
         if (!pooled_tokenize(call, documents.items[i], &document, error))
             return error_prefix(error, "Document %zu", i);
         pooled_frame(call, query, &document, &call->request.prompts[i]);
+        if (!prompts_check_length(call, i, error))
+            return false;
     }
     return true;
 }

@@ -5,6 +5,7 @@
 #include "tokenizer_proc/api/endpoints.h"
 #include "tokenizer_proc/api/fields.h"
 #include "tokenizer_proc/api/openai.h"
+#include "tokenizer_proc/api/prompts.h"
 #include "tokenizer_proc/limits.h"
 
 typedef struct {
@@ -17,7 +18,7 @@ static bool join_texts(Call *call, const Json *first, const Json *second, TokenL
     TextBuffer text = {0};
     text_buffer_append(&text, json_text(first));
     text_buffer_append(&text, json_text(second));
-    bool ok = fields_tokenize(call, text_buffer_view(&text), true, tokens, error);
+    bool ok = prompts_tokenize(call, text_buffer_view(&text), true, tokens, error);
     text_buffer_release(&text);
     return ok;
 }
@@ -38,12 +39,12 @@ static bool join_tokens(Call *call, const Json *first, const Json *second, Token
 static bool read_pairs(Call *call, const Json *body, Error *error)
 {
     const Json *query = json_get(body, "query"), *items = json_get(body, "items");
-    bool is_text = json_kind(query) == JSON_STRING, is_batch = fields_is_batch(items), item_first = false;
+    bool is_text = json_kind(query) == JSON_STRING, is_batch = prompts_are_batch(items), item_first = false;
     size_t count = is_batch ? json_count(items) : 1, query_size = is_text ? json_text(query).length : json_count(query);
     if (count * query_size > SUBMITTED_BYTES_MAX / sizeof(int32_t))
         return error_set(error, ERROR_BAD_REQUEST,
                          "The query, once for each of %zu items, is too large. Send fewer items.", count);
-    if (!json_field_bool(body, "item_first", &item_first, error) || !fields_add_prompts(call, count, "items", error))
+    if (!json_field_bool(body, "item_first", &item_first, error) || !prompts_add(call, count, "items", error))
         return false;
     for (size_t i = 0; i < count; i++) {
         const Json *item = is_batch ? json_at(items, i) : items;
@@ -51,7 +52,8 @@ static bool read_pairs(Call *call, const Json *body, Error *error)
             return error_set(error, ERROR_BAD_REQUEST,
                              "query and each of items must all be strings, or all be arrays of token ids.");
         const Json *first = item_first ? item : query, *second = item_first ? query : item;
-        if (!(is_text ? join_texts : join_tokens)(call, first, second, &call->request.prompts[i].tokens, error))
+        if (!(is_text ? join_texts : join_tokens)(call, first, second, &call->request.prompts[i].tokens, error) ||
+            !prompts_check_length(call, i, error))
             return false;
     }
     return true;

@@ -2,6 +2,7 @@
 #include "tokenizer_proc/api/chat.h"
 #include "tokenizer_proc/api/endpoints.h"
 #include "tokenizer_proc/api/fields.h"
+#include "tokenizer_proc/api/prompts.h"
 
 static void write_tokenized(Call *call, const TokenList *lists, size_t count, bool is_batch)
 {
@@ -48,7 +49,7 @@ static bool tokenize(Call *call, const Json *body, Error *error)
         return false;
     TokenList *lists = ARENA_ARRAY(&call->arena, TokenList, texts.count);
     for (size_t i = 0; i < texts.count; i++)
-        if (!fields_tokenize(call, texts.items[i], adds_special_tokens, &lists[i], error))
+        if (!prompts_tokenize(call, texts.items[i], adds_special_tokens, &lists[i], error))
             return false;
     write_tokenized(call, lists, texts.count, json_kind(prompt) == JSON_ARRAY);
     return true;
@@ -72,7 +73,7 @@ static bool write_decoded(JsonWriter *writer, Call *call, const Json *ids, bool 
 static bool detokenize(Call *call, const Json *body, Error *error)
 {
     const Json *ids = json_get(body, "tokens");
-    bool skips_special_tokens = true, is_batch = fields_is_batch(ids);
+    bool skips_special_tokens = true, is_batch = prompts_are_batch(ids);
     if (!served_model_require_tokenizer(call->model, "This route", error) ||
         !json_field_bool(body, "skip_special_tokens", &skips_special_tokens, error))
         return false;

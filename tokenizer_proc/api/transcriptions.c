@@ -7,8 +7,8 @@
 #include "common/arithmetic.h"
 #include "common/utf8.h"
 #include "tokenizer_proc/api/endpoints.h"
-#include "tokenizer_proc/api/fields.h"
 #include "tokenizer_proc/api/prompt_media.h"
+#include "tokenizer_proc/api/prompts.h"
 #include "tokenizer_proc/text/characters.h"
 
 enum {
@@ -203,8 +203,8 @@ static bool read_context(Call *call, Text text, Error *error)
     if (text.length && call->model->speech.previous == TOKEN_NONE)
         return error_set(error, ERROR_UNSUPPORTED,
                          "prompt is set, but the model's generation_config.json has no prev_sot_token_id.");
-    return !text.length || fields_tokenize(call, text_of(arena_format(&call->arena, " %.*s", TEXT_ARGUMENTS(text))),
-                                           false, &state->context, error);
+    return !text.length || prompts_tokenize(call, text_of(arena_format(&call->arena, " %.*s", TEXT_ARGUMENTS(text))),
+                                            false, &state->context, error);
 }
 
 static bool read_windows(Call *call, Text file, Error *error)

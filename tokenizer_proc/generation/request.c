@@ -51,9 +51,17 @@ Request request_probe(const ServedModel *model, Arena *arena)
     return request;
 }
 
-/* Clients match on the wording of the messages about the context. */
-static bool refuse_input(const ServedModel *model, size_t tokens, Error *error)
+static size_t prompt_tokens_max(const ServedModel *model)
 {
+    return (size_t)model->request_tokens_max - !model->config.encoder.pooling.pooling; /* room for a new token */
+}
+
+/* Clients match on the wording of the messages about the context. */
+bool request_check_length(const Prompt *prompt, const ServedModel *model, Error *error)
+{
+    size_t tokens = prompt->tokens.count;
+    if (tokens <= prompt_tokens_max(model) || (model->options->allow_auto_truncate && prompt->media.count == 0))
+        return true;
     if (tokens >= (size_t)model->config.context_tokens)
         return error_set(error, ERROR_BAD_REQUEST,
                          "The input (%zu tokens) is longer than the model's context length (%d tokens).", tokens,
@@ -67,14 +75,11 @@ static bool fit_lengths(Prompt *prompt, const ServedModel *model, Error *error)
 {
     Parameters *parameters = &prompt->parameters;
     bool may_cut = model->options->allow_auto_truncate;
-    size_t most = (size_t)model->request_tokens_max - !model->config.encoder.pooling.pooling; /* room for a new token */
     if (prompt->tokens.count == 0)
         return error_set(error, ERROR_BAD_REQUEST, "The prompt is empty: it has no tokens.");
-    if (prompt->tokens.count > most) {
-        if (!may_cut || prompt->media.count > 0)
-            return refuse_input(model, prompt->tokens.count, error);
-        prompt->tokens.count = most;
-    }
+    if (!request_check_length(prompt, model, error))
+        return false;
+    prompt->tokens.count = MIN(prompt->tokens.count, prompt_tokens_max(model));
 
     int32_t room = model->request_tokens_max - (int32_t)prompt->tokens.count;
     if (parameters->max_new_tokens > room && parameters->limit_field && !may_cut)

@@ -76,6 +76,9 @@ Text request_random_id(Arena *arena, const char *prefix, int digits);
 /* One token from each replica. */
 Request request_probe(const ServedModel *model, Arena *arena);
 
+/* The one check of request_finish that can be made as soon as a prompt has its tokens. */
+bool request_check_length(const Prompt *prompt, const ServedModel *model, Error *error);
+
 /* Checks the request against the model and the limits, fits each prompt's lengths to the context and completes its
  * stop tokens. */
 bool request_finish(Request *request, const ServedModel *model, Arena *arena, Error *error);
