@@ -7,6 +7,7 @@
 #include "common/arithmetic.h"
 #include "common/clock.h"
 #include "common/memory.h"
+#include "proto/message.h"
 
 enum {
     MESSAGE_BYTES_MAX = 16 << 20,
@@ -68,21 +69,9 @@ void *channel_receive(int channel, const ProtobufCMessageDescriptor *type, Arena
     return NULL;
 }
 
-static void *allocate(void *arena, size_t bytes)
-{
-    return arena_allocate(arena, bytes, 1);
-}
-
-static void keep(void *arena, void *memory)
-{
-    (void)arena;
-    (void)memory;
-}
-
 void *channel_unpack(Text bytes, const ProtobufCMessageDescriptor *type, Arena *arena, Error *error)
 {
-    ProtobufCAllocator allocator = {allocate, keep, arena};
-    void *message = protobuf_c_message_unpack(type, &allocator, bytes.length, (const uint8_t *)bytes.bytes);
+    void *message = message_unpack(arena, type, bytes.bytes, bytes.length);
     if (!message)
         error_write(error, ERROR_BAD_REQUEST, "Received a malformed %s.", type->short_name);
     return message;
