@@ -187,6 +187,18 @@ static bool finish_loading(Rank *rank, Error *error)
     return ok;
 }
 
+static void *refuse_allocation(Backend *backend, size_t bytes, Error *error)
+{
+    error_write(error, ERROR_SYSTEM, "%zu bytes of %s were asked for after start-up.", bytes, backend->info.name);
+    return NULL;
+}
+
+/* The pool has all that was left, so memory taken later would run out only under load. This way any test finds it. */
+static void forbid_allocation(Backend *backend)
+{
+    backend->allocate = backend->allocate_exchanged = backend->allocate_vacatable = refuse_allocation;
+}
+
 bool rank_complete(Rank *rank, int32_t page_count, Error *error)
 {
     if (page_count < 2 || page_count > rank->page_count)
@@ -194,8 +206,10 @@ bool rank_complete(Rank *rank, int32_t page_count, Error *error)
                          rank->page_count);
     rank->page_count = page_count;
     memory_plan_log(&rank->policy, &rank->buffers.batch.limits, &rank->use, page_count);
-    return make_pool(rank, error) && finish_loading(rank, error) &&
-           drafter_finish_loading(&rank->speculator.drafter, error);
+    if (!make_pool(rank, error))
+        return false;
+    forbid_allocation(rank->backend);
+    return finish_loading(rank, error) && drafter_finish_loading(&rank->speculator.drafter, error);
 }
 
 void rank_close(Rank *rank)

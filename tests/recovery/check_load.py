@@ -9,13 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from recovery.sockets import receive, send
+from recovery.sockets import receive, send, stall_a_reader
 from recovery.workload import ENDLESS, KINDS, Pending, loads, request_of, wait_idle, wait_running
 from support.server import wait_until
 
 SOAK_SECONDS = int(os.environ.get("SLUICE_SOAK_SECONDS", 1200))
 MIB = 1 << 20
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 12}
+SCORED = {"return_logprob": True, "top_logprobs_num": 128}
+LARGE_CALL = {"function": {"name": "f", "arguments": '{"a": [' + "{}," * 10**6 + "1]}"}}
 BAD = [b"{", b'{"text": []}', b'{"input_ids": [-1]}', b'{"text": "a", "sampling_params": {"regex": "(a"}}']
 
 
@@ -59,6 +61,30 @@ def test_soak(deployment):
     for name, size in readings[1].items():
         assert size < readings[0][name] + 4 * MIB, f"{name} grew in the second half."
     assert server.post("/flush_cache").status_code == 200 and "Restarting" not in server.log
+
+
+@pytest.mark.timeout(SOAK_SECONDS + 600)
+def test_shards_serve_again_after_a_long_rest(deployment):
+    server = deployment.start("local", tp=4, dp=4, flags=("--enable-dp-attention", "--cpu-threads", 1)).front
+    before = server.post("/generate", request_of("greedy", 8)).json()
+    time.sleep(SOAK_SECONDS)
+    for shard in range(4):
+        after = server.post("/generate", request_of("greedy", 8, data_parallel_rank=shard)).json()
+        assert after["output_ids"] == before["output_ids"]
+    assert "Restarting" not in server.log
+
+
+def test_a_drain_ends_by_its_deadline(deployment):
+    server = deployment.add("--cpu-threads", 1).wait_ready()
+    with stall_a_reader(server):
+        endless = request_of("greedy", ENDLESS, stream=True)
+        endless["sampling_params"] |= {"n": 64, "stream_interval": 1000}
+        unfinished = Pending(server, endless)
+        wait_until(lambda: unfinished.last_line, "the stream to begin")
+        server.process.terminate()
+        assert "shut down before the request had finished" in unfinished.reply()["error"]["message"]
+        assert server.wait(10) == 0
+    assert "Giving up on 2 requests after draining for 60 s" in server.log
 
 
 def test_four_thousand_streams_at_once(deployment):
@@ -135,10 +161,21 @@ def test_refusals_come_within_a_second(deployment):
         "values": (400, b'{"a": [' + b"1," * 2**24 + b"1,1]}"),
         "context": (400, {"text": "ab " * 110000}),
         "context, by far": (400, {"text": "ab " * (20 * MIB)}),
+        "context, in a batch": (400, {"text": ["ab " * 20000] * 1000}),
+        "context, in ids": (400, {"input_ids": [5] * 330000}),
         "choices": (400, sampling(n=1025)),
         "sequences": (400, sampling(n=1024) | {"text": ["a"] * 65}),
         "stops": (400, sampling(stop=["a"] * 1025)),
         "grammar": (400, sampling(regex="a" * (MIB + 1))),
+        "stop bytes": (400, sampling(stop="a" * 8193)),
+        "stop regexes": (400, sampling(n=1024, stop_regex=["a"] * 17)),
+        "stop tokens": (400, sampling(stop_token_ids=[5] * 257)),
+        "biases": (400, sampling(logit_bias=dict.fromkeys(range(1025), 1))),
+        "submitted bytes": (400, sampling(n=1024, regex="a" * MIB)),
+        "reported values": (400, sampling(n=1024, max_new_tokens=9000) | SCORED),
+        "name": (400, sampling() | {"rid": "a" * 1025}),
+        "tools": (400, CHAT | {"tools": [{"function": {"name": str(i)}} for i in range(1025)]}),
+        "arguments": (400, CHAT | {"messages": [{"role": "assistant", "tool_calls": [LARGE_CALL] * 20}]}),
         "queue": (503, sampling()),
     }
     running = Pending(server, request_of("greedy", ENDLESS))
@@ -147,7 +184,7 @@ def test_refusals_come_within_a_second(deployment):
     wait_until(lambda: loads(server)[0]["num_waiting_reqs"], "the queue to fill")
     seconds = {}
     for limit, (status, body) in beyond.items():
-        connection = send(server, "/generate", body)
+        connection = send(server, "/v1/chat/completions" if limit in ("tools", "arguments") else "/generate", body)
         start = time.monotonic()
         assert receive(connection)[0] == status, limit
         seconds[limit] = round(time.monotonic() - start, 3)

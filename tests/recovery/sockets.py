@@ -5,6 +5,7 @@ import http.client
 import json
 import socket
 
+from serve.api_support import connect, request_bytes, wait_for_requests
 from support.server import PATIENCE_SECONDS
 
 
@@ -23,3 +24,14 @@ def receive(connection):
         reply = http.client.HTTPResponse(connection)
         reply.begin()
         return reply.status, reply.read()
+
+
+def stall_a_reader(server):
+    """Returns the connection of a finished stream. Of its 16 MB, the server still holds what no socket has room for."""
+    body = {"input_ids": [5] * 600, "stream": True, "sampling_params": {"max_new_tokens": 1, "n": 8}}
+    body |= {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 128}
+    connection = connect(server, receive_buffer_bytes=4096)
+    connection.sendall(request_bytes("/generate", body))
+    connection.recv(1, socket.MSG_PEEK)
+    wait_for_requests(server, 0)
+    return connection

@@ -116,6 +116,12 @@ static FenceStatus poll_fence(Backend *backend, int32_t fence, Error *error)
     return queue.direct.run(backend, work->run.ops, &work->run.launch, error) ? FENCE_PENDING : FENCE_FAILED;
 }
 
+static void *allocate_exchanged(Backend *backend, size_t bytes, Error *error)
+{
+    void *block = queue.direct.allocate_exchanged(backend, bytes, error);
+    return block ? memset(block, NAN_BYTE, bytes) : NULL;
+}
+
 static void destroy(Backend *backend)
 {
     arena_release(&queue.arena);
@@ -128,6 +134,7 @@ void queued_backend_convert(Backend *backend, QueueCounts *counts)
     memset(&queue, 0, sizeof queue);
     queue.direct = *backend;
     queue.counts = counts;
+    backend->allocate_exchanged = allocate_exchanged;
     backend->upload = backend->download = copy;
     backend->run = run;
     backend->capture = capture;

@@ -1,9 +1,13 @@
 /* Makes the CPU backend behave as a GPU's does. Work waits in a queue and is done one item for each poll of a fence, so
- * staging memory that is reused too soon changes the results. It captures graphs, so steps are padded. One at a time.
- */
+ * staging memory that is reused too soon changes the results. It captures graphs, so steps are padded. Activations
+ * start as NaN. One at a time. */
 #pragma once
 
 #include "kernels/backend.h"
+
+enum {
+    NAN_BYTE = 0xff, /* a float of any width that is made of these is NaN */
+};
 
 typedef struct {
     int32_t replays;

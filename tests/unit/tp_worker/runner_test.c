@@ -50,8 +50,14 @@ static void enlarge_weights(const Manifest *manifest)
             ((float *)weight->tensor->data)[i] *= weight->tensor->rows == 1 ? 50 : 10;
 }
 
-/* With `queue`, the backend behaves as a GPU's. Steps of `split_rows` are split, unless that is 0. With an algorithm,
- * the draft's configuration is the model's. */
+static void fill_pages_with_nan(const Model *model)
+{
+    for (size_t i = 0; i < model->kv_pools.count; i++)
+        memset(model->kv_pools.items[i]->data, NAN_BYTE, tensor_bytes(model->kv_pools.items[i]));
+}
+
+/* With `queue`, the backend behaves as a GPU's, and free pages hold NaN. Steps of `split_rows` are split, unless that
+ * is 0. With an algorithm, the draft's configuration is the model's. */
 static Rig *rig_create_with(Scratch *scratch, QueueCounts *queue, int32_t split_rows, const char *algorithm)
 {
     scratch_write_json(scratch, "config.json",
@@ -84,6 +90,8 @@ static Rig *rig_create_with(Scratch *scratch, QueueCounts *queue, int32_t split_
     assert_succeeds(rank_open(rank, &config, backend, &rig->options, &rig->topology, &error) &&
                         rank_complete(rank, 1 + SLOTS * OWN_PAGES, &error),
                     &error);
+    if (queue)
+        fill_pages_with_nan(&rank->model);
     enlarge_weights(&rank->model.manifest);
     if (algorithm)
         enlarge_weights(&rank->speculator.drafter.draft.model.manifest);
@@ -322,6 +330,15 @@ static void page_writes_that_go_ahead_all_arrive(void **state)
     rig_destroy(rig);
 }
 
+static void no_device_memory_is_given_after_start_up(void **state)
+{
+    Rig *rig = rig_create(*state, NULL, 0);
+    Error error;
+    assert_null(rig->rank.backend->allocate(rig->rank.backend, 4, &error));
+    assert_non_null(strstr(error.message, "after start-up"));
+    rig_destroy(rig);
+}
+
 static void set_biases(Pb__Admission *admission, int32_t *tokens, float *values, size_t count)
 {
     admission->sampling->bias_tokens = tokens;
@@ -380,9 +397,10 @@ int main(void)
 {
     log_start("test", LOG_LEVEL_ERROR);
     const struct CMUnitTest tests[] = {
-        SCRATCH_TEST(run_ahead_and_graphs_change_no_bit),     SCRATCH_TEST(splitting_steps_changes_no_bit),
-        SCRATCH_TEST(page_writes_that_go_ahead_all_arrive),   SCRATCH_TEST(stop_tokens_wait_for_min_new_tokens),
-        SCRATCH_TEST(a_request_that_cannot_draw_fails_alone), SCRATCH_TEST(guessing_ahead_changes_no_bit),
+        SCRATCH_TEST(run_ahead_and_graphs_change_no_bit),       SCRATCH_TEST(splitting_steps_changes_no_bit),
+        SCRATCH_TEST(page_writes_that_go_ahead_all_arrive),     SCRATCH_TEST(stop_tokens_wait_for_min_new_tokens),
+        SCRATCH_TEST(a_request_that_cannot_draw_fails_alone),   SCRATCH_TEST(guessing_ahead_changes_no_bit),
+        SCRATCH_TEST(no_device_memory_is_given_after_start_up),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
