@@ -1,20 +1,17 @@
 /* The binder is a ROUTER and the others are DEALERs. A message is one frame. The binder also sends probes, which are
- * two empty frames and are never delivered: a send is the only way to learn that a ROUTER's peer has gone.
- *
- * Queues have no limit here, because ZeroMQ's answer to a full one is to drop or to block. The protocols above bound
- * them, by the steps in flight and the requests accepted. */
+ * two empty frames and are never delivered: a send is the only way to learn that a ROUTER's peer has gone. */
 #include "proto/link.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/random.h>
-#include <zmq.h>
 
 #include "common/arithmetic.h"
 #include "common/clock.h"
 #include "common/memory.h"
 #include "proto/link_guard.h"
 #include "proto/message.h"
+#include "proto/socket.h"
 
 enum {
     PROTOCOL_VERSION = 3,
@@ -46,22 +43,14 @@ static bool socket_error(const Link *link, const char *action, Error *error)
     return error_set(error, ERROR_SYSTEM, "Cannot %s %s: %s.", action, link->endpoint, zmq_strerror(errno));
 }
 
-static bool set_option(const Link *link, int option, int value)
-{
-    return zmq_setsockopt(link->socket, option, &value, sizeof value) == 0;
-}
-
 static bool open_socket(Link *link, const Address *address, int type, Error *error)
 {
     link->endpoint = string_copy(address->endpoint);
     link->context = zmq_ctx_new();
-    link->socket = link->context ? zmq_socket(link->context, type) : NULL;
+    link->socket = socket_open(link->context, type, LINGER_MS, RECONNECT_MS);
     /* With IPv6 on, ZeroMQ looks up a name's IPv6 address alone, so it is on only for such an address. */
     bool is_ipv6 = strchr(address->endpoint, '[') != NULL;
-    if (!link->socket || !set_option(link, ZMQ_LINGER, LINGER_MS) || !set_option(link, ZMQ_SNDHWM, 0) ||
-        !set_option(link, ZMQ_RCVHWM, 0) || !set_option(link, ZMQ_IPV6, is_ipv6) ||
-        !set_option(link, ZMQ_TCP_KEEPALIVE, 1) || !set_option(link, ZMQ_RECONNECT_IVL, RECONNECT_MS) ||
-        zmq_setsockopt(link->socket, ZMQ_MAXMSGSIZE, &(int64_t){LINK_MESSAGE_BYTES_MAX}, sizeof(int64_t)) != 0)
+    if (!link->socket || !socket_set_option(link->socket, ZMQ_IPV6, is_ipv6))
         return socket_error(link, "open a socket for", error);
     link->guard = link_guard_start(link->context, link->socket, address, type == ZMQ_ROUTER, error);
     return link->guard != NULL;
@@ -70,13 +59,12 @@ static bool open_socket(Link *link, const Address *address, int type, Error *err
 static bool adopt_listener(const Link *link, int listener)
 {
     return fcntl(listener, F_SETFL, fcntl(listener, F_GETFL) | O_NONBLOCK) == 0 &&
-           set_option(link, ZMQ_USE_FD, listener);
+           socket_set_option(link->socket, ZMQ_USE_FD, listener);
 }
 
 static bool bind_socket(const Link *link, int listener, Error *error)
 {
-    if (!set_option(link, ZMQ_ROUTER_MANDATORY, 1) || (listener >= 0 && !adopt_listener(link, listener)) ||
-        zmq_bind(link->socket, link->endpoint) != 0)
+    if ((listener >= 0 && !adopt_listener(link, listener)) || zmq_bind(link->socket, link->endpoint) != 0)
         return socket_error(link, "listen at", error);
     return true;
 }
@@ -155,10 +143,8 @@ static bool address_peer(const Link *link, int32_t peer, Error *error)
 /* Closes `frame` whether or not it is sent. */
 static bool send_frame(const Link *link, int32_t peer, zmq_msg_t *frame, Error *error)
 {
-    bool ok = address_peer(link, peer, error);
-    while (ok && zmq_msg_send(frame, link->socket, ZMQ_DONTWAIT) < 0)
-        if (errno != EINTR)
-            ok = socket_error(link, "send on", error);
+    bool ok = address_peer(link, peer, error) &&
+              (socket_send_frame(link->socket, frame, false) || socket_error(link, "send on", error));
     zmq_msg_close(frame);
     return ok;
 }
@@ -229,15 +215,12 @@ bool link_is_lost(Link *link, int32_t peer)
 
 static LinkStatus read_frame(const Link *link, zmq_msg_t *frame, Error *error)
 {
-    while (zmq_msg_recv(frame, link->socket, ZMQ_DONTWAIT) < 0) {
-        if (errno == EAGAIN)
-            return LINK_EMPTY;
-        if (errno != EINTR) {
-            socket_error(link, "receive on", error);
-            return LINK_FAILED;
-        }
-    }
-    return LINK_RECEIVED;
+    if (socket_read_frame(link->socket, frame))
+        return LINK_RECEIVED;
+    if (errno == EAGAIN)
+        return LINK_EMPTY;
+    socket_error(link, "receive on", error);
+    return LINK_FAILED;
 }
 
 /* Returns how many frames followed `frame`, which is left holding the last of them. */
@@ -359,22 +342,14 @@ bool link_wait(Link *const *links, size_t count, int descriptor, int64_t timeout
     return zmq_poll(items, (int)count, timeout_ms) > 0;
 }
 
-static int read_option(const Link *link, int option)
-{
-    int value = 0;
-    while (zmq_getsockopt(link->socket, option, &value, &(size_t){sizeof value}) != 0)
-        CHECK(errno == EINTR);
-    return value;
-}
-
 int link_descriptor(const Link *link)
 {
-    return read_option(link, ZMQ_FD);
+    return socket_descriptor(link->socket);
 }
 
 bool link_has_input(const Link *link)
 {
-    return read_option(link, ZMQ_EVENTS) & ZMQ_POLLIN;
+    return socket_has_input(link->socket);
 }
 
 /* The handshake */

@@ -3,14 +3,14 @@
 
 #include <errno.h>
 #include <netdb.h>
-#include <zmq.h>
 
 #include "common/memory.h"
-#include "proto/link.h"
 #include "proto/link_guard.h"
 #include "proto/message.h"
+#include "proto/socket.h"
 
 enum {
+    NO_RECONNECTING = -1,
     ANSWERED_ID_BYTES = 5, /* the ids that ZeroMQ makes up */
     DIALLED_MARK = 'L',    /* ours must not start with a zero byte, as those do */
 };
@@ -35,16 +35,11 @@ struct Switchboard {
     zmq_msg_t cargo;
 };
 
-static bool set_option(const Switchboard *board, int option, int value)
-{
-    return zmq_setsockopt(board->socket, option, &value, sizeof value) == 0;
-}
-
 /* With IPv6 on, ZeroMQ looks up a name's IPv6 address alone, so it is on only for such an address. */
 static char *aim_at(const Switchboard *board, const char *host, int32_t port)
 {
     bool is_ipv6 = strchr(host, ':') != NULL;
-    set_option(board, ZMQ_IPV6, is_ipv6);
+    socket_set_option(board->socket, ZMQ_IPV6, is_ipv6);
     return string_format(is_ipv6 ? "tcp://[%s]:%d" : "tcp://%s:%d", host, port);
 }
 
@@ -54,11 +49,8 @@ static Switchboard *open_board(const char *name, const char *secret, bool listen
     board->listens = listens;
     zmq_msg_init(&board->cargo);
     board->context = zmq_ctx_new();
-    board->socket = board->context ? zmq_socket(board->context, ZMQ_ROUTER) : NULL;
-    if (board->socket && set_option(board, ZMQ_LINGER, 0) && set_option(board, ZMQ_SNDHWM, 0) &&
-        set_option(board, ZMQ_RCVHWM, 0) && set_option(board, ZMQ_ROUTER_MANDATORY, 1) &&
-        set_option(board, ZMQ_TCP_KEEPALIVE, 1) && set_option(board, ZMQ_RECONNECT_IVL, -1) &&
-        zmq_setsockopt(board->socket, ZMQ_MAXMSGSIZE, &(int64_t){LINK_MESSAGE_BYTES_MAX}, sizeof(int64_t)) == 0)
+    board->socket = socket_open(board->context, ZMQ_ROUTER, 0, NO_RECONNECTING);
+    if (board->socket)
         board->guard = link_guard_start(board->context, board->socket, &(Address){name, -1, secret}, listens, error);
     else
         error_write(error, ERROR_SYSTEM, "Cannot open a socket for %s: %s.", name, zmq_strerror(errno));
@@ -192,30 +184,21 @@ bool switchboard_send(Switchboard *board, uint64_t line, const ProtobufCMessage 
 
     bool ok = true;
     for (size_t i = 0, count = cargo ? 3 : 2; i < count; i++) {
-        while (ok && zmq_msg_send(&frames[i], board->socket, ZMQ_DONTWAIT | (i + 1 < count ? ZMQ_SNDMORE : 0)) < 0)
-            ok = errno == EINTR;
+        ok = ok && socket_send_frame(board->socket, &frames[i], i + 1 < count);
         zmq_msg_close(&frames[i]);
     }
     return ok;
 }
 
-static bool read_frame(const Switchboard *board, zmq_msg_t *frame)
-{
-    while (zmq_msg_recv(frame, board->socket, ZMQ_DONTWAIT) < 0)
-        if (errno != EINTR)
-            return false;
-    return true;
-}
-
 void *switchboard_receive(Switchboard *board, const ProtobufCMessageDescriptor *type, uint64_t *line, Text *cargo)
 {
     zmq_msg_t *frame = &board->cargo;
-    while (read_frame(board, frame)) {
+    while (socket_read_frame(board->socket, frame)) {
         arena_reset(&board->arena);
         bool is_named = read_line(board, frame, line);
         void *message = NULL;
         size_t count = 0;
-        for (; zmq_msg_more(frame) && read_frame(board, frame); count++)
+        for (; zmq_msg_more(frame) && socket_read_frame(board->socket, frame); count++)
             if (count == 0 && is_named)
                 message = message_unpack(&board->arena, type, zmq_msg_data(frame), zmq_msg_size(frame));
         if (cargo)
@@ -226,20 +209,12 @@ void *switchboard_receive(Switchboard *board, const ProtobufCMessageDescriptor *
     return NULL;
 }
 
-static int read_option(const Switchboard *board, int option)
-{
-    int value = 0;
-    while (zmq_getsockopt(board->socket, option, &value, &(size_t){sizeof value}) != 0)
-        CHECK(errno == EINTR);
-    return value;
-}
-
 int switchboard_descriptor(const Switchboard *board)
 {
-    return read_option(board, ZMQ_FD);
+    return socket_descriptor(board->socket);
 }
 
 bool switchboard_has_input(const Switchboard *board)
 {
-    return read_option(board, ZMQ_EVENTS) & ZMQ_POLLIN;
+    return socket_has_input(board->socket);
 }
