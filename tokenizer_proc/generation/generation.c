@@ -122,43 +122,16 @@ void generation_destroy(Generation *generation)
         choice_release(&generation->runs[i].choice);
 }
 
-static DeliveryStatistics *delivery_statistics(const Generation *generation)
-{
-    Statistics *statistics = &generation->generator->statistics;
-    return generation->request->is_streamed ? &statistics->streamed : &statistics->whole;
-}
-
 static void count_output(Run *run, const Pb__Output *output, size_t new_tokens)
 {
     Statistics *statistics = &run->generation->generator->statistics;
-    DeliveryStatistics *delivery = delivery_statistics(run->generation);
     if (output->has_queued_seconds)
         histogram_add(&statistics->queued_seconds, output->queued_seconds, 1);
     if (new_tokens == 0)
         return;
-    delivery->generated_tokens += new_tokens;
-    int64_t now_ns = clock_now_ns();
-    if (run->last_token_ns)
-        histogram_add(&statistics->between_tokens_seconds,
-                      (double)(now_ns - run->last_token_ns) / NS_PER_SECOND / (double)new_tokens, new_tokens);
-    else
-        histogram_add(&delivery->first_token_seconds, clock_seconds_since(run->generation->received_ns), 1);
+    int64_t now_ns = clock_now_ns(), since_ns = run->last_token_ns ? run->last_token_ns : run->generation->received_ns;
+    statistics_count_tokens(statistics, &run->choice, new_tokens, (double)(now_ns - since_ns) / NS_PER_SECOND);
     run->last_token_ns = now_ns;
-}
-
-static void count_finish(const Run *run)
-{
-    const Choice *choice = &run->choice;
-    Statistics *statistics = &run->generation->generator->statistics;
-    DeliveryStatistics *delivery = delivery_statistics(run->generation);
-    delivery->requests++;
-    delivery->prompt_tokens += choice->prompt->tokens.count;
-    statistics->cached_tokens += choice->cached_tokens;
-    statistics->aborted_requests += choice->finish == FINISH_ABORT;
-    statistics->grammar_requests += choice->prompt->parameters.sampling.grammar != NULL;
-    histogram_add(&delivery->request_seconds, choice->seconds, 1);
-    histogram_add(&statistics->prompt_tokens, (double)choice->prompt->tokens.count, 1);
-    histogram_add(&statistics->generated_tokens, (double)choice->tokens.count, 1);
 }
 
 static void report_if_idle(Generator *generator)
@@ -189,7 +162,7 @@ static void close_run(Run *run)
     run->choice.seconds = clock_seconds_since(generation->received_ns);
     generation->open_runs--;
     if (!generation->request->is_probe)
-        count_finish(run);
+        statistics_count_finish(&generation->generator->statistics, &run->choice);
     request_log_finish(&run->choice);
 }
 

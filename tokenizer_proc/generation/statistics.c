@@ -35,3 +35,31 @@ Statistics statistics_empty(void)
                         .prompt_tokens.bounds = token_bounds,
                         .generated_tokens.bounds = token_bounds};
 }
+
+static DeliveryStatistics *delivery_of(Statistics *statistics, const Choice *choice)
+{
+    return choice->request->is_streamed ? &statistics->streamed : &statistics->whole;
+}
+
+void statistics_count_tokens(Statistics *statistics, const Choice *choice, size_t count, double seconds)
+{
+    DeliveryStatistics *delivery = delivery_of(statistics, choice);
+    delivery->generated_tokens += count;
+    if (choice->tokens.count == count)
+        histogram_add(&delivery->first_token_seconds, seconds, 1);
+    else
+        histogram_add(&statistics->between_tokens_seconds, seconds / (double)count, count);
+}
+
+void statistics_count_finish(Statistics *statistics, const Choice *choice)
+{
+    DeliveryStatistics *delivery = delivery_of(statistics, choice);
+    delivery->requests++;
+    delivery->prompt_tokens += choice->prompt->tokens.count;
+    statistics->cached_tokens += choice->cached_tokens;
+    statistics->aborted_requests += choice->finish == FINISH_ABORT;
+    statistics->grammar_requests += choice->prompt->parameters.sampling.grammar != NULL;
+    histogram_add(&delivery->request_seconds, choice->seconds, 1);
+    histogram_add(&statistics->prompt_tokens, (double)choice->prompt->tokens.count, 1);
+    histogram_add(&statistics->generated_tokens, (double)choice->tokens.count, 1);
+}

@@ -1,8 +1,7 @@
 /* Running totals over all requests, for /metrics. */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "tokenizer_proc/generation/choice.h"
 
 enum {
     HISTOGRAM_BOUNDS_MAX = 24,
@@ -37,3 +36,7 @@ typedef struct {
 } Statistics;
 
 Statistics statistics_empty(void);
+
+/* The choice has just been given `count` tokens, `seconds` after its last ones or else after its request came. */
+void statistics_count_tokens(Statistics *statistics, const Choice *choice, size_t count, double seconds);
+void statistics_count_finish(Statistics *statistics, const Choice *choice);
