@@ -78,6 +78,7 @@ def test_language_task_and_context(audio, whisper):
     request = {"model": "any", "file": ('a";name="language.wav', sound_file(samples))}
     reply = audio.transcriptions.create(**request, language="fr")
     assert (reply.text, reply.usage.seconds) == (whisper.transcribe(samples, language="fr"), 2)
+    assert audio.transcriptions.create(**request, language="fr", temperature=1e-44).text == reply.text
     assert audio.translations.create(**request).text == whisper.transcribe(samples, task="translate")
     context = whisper.tokenizer.encode("<|startofprev|> so far").ids
     text = audio.transcriptions.create(**request, language="de", prompt="so far", response_format="text")

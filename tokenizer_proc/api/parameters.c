@@ -40,6 +40,11 @@ static bool read_real(const Json *fields, const char *key, LowerBound bound, dou
     return true;
 }
 
+float parameters_bound_temperature(float temperature)
+{
+    return temperature < GREEDY_TEMPERATURE ? 0 : fminf(temperature, (float)TEMPERATURE_MAX);
+}
+
 static bool read_distribution(const Call *call, const Json *fields, Pb__Sampling *sampling, Error *error)
 {
     int64_t top_k = sampling->top_k;
@@ -51,7 +56,7 @@ static bool read_distribution(const Call *call, const Json *fields, Pb__Sampling
         !read_real(fields, "presence_penalty", FROM, -2, 2, &sampling->presence_penalty, error) ||
         !read_real(fields, "repetition_penalty", ABOVE, 0, 2, &sampling->repetition_penalty, error))
         return false;
-    sampling->temperature = sampling->temperature < GREEDY_TEMPERATURE ? 0 : sampling->temperature;
+    sampling->temperature = parameters_bound_temperature(sampling->temperature);
     sampling->top_k = top_k > 0 && top_k < call->model->config.vocabulary_size ? (int32_t)top_k : 0;
     sampling->top_p = fmaxf(sampling->top_p, FLT_MIN);
     sampling->repetition_penalty = fmaxf(sampling->repetition_penalty, REPETITION_PENALTY_MIN);

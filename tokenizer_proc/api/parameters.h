@@ -19,6 +19,9 @@ extern const ParameterStyle native_style;
 /* Each field comes from `fields` (which may be NULL), else from --preferred-sampling-params, else from the defaults. */
 bool parameters_read(Call *call, const Json *fields, const ParameterStyle *style, Parameters *parameters, Error *error);
 
+/* The nearest temperature that keeps the logits finite. */
+float parameters_bound_temperature(float temperature);
+
 /* Fails if the parameters already have a grammar. `key` is the field that asks for this one. */
 bool parameters_set_grammar(Call *call, Parameters *parameters, const char *key, Pb__Grammar__Kind kind, Text source,
                             Error *error);

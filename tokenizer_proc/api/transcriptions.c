@@ -7,6 +7,7 @@
 #include "common/arithmetic.h"
 #include "common/utf8.h"
 #include "tokenizer_proc/api/endpoints.h"
+#include "tokenizer_proc/api/parameters.h"
 #include "tokenizer_proc/api/prompt_media.h"
 #include "tokenizer_proc/api/prompts.h"
 #include "tokenizer_proc/text/characters.h"
@@ -103,7 +104,7 @@ static Pb__Sampling sampling_of(Call *call)
     const State *state = call->state;
     const SpeechTokens *speech = &call->model->speech;
     Pb__Sampling sampling = PB__SAMPLING__INIT;
-    sampling.temperature = state->temperature;
+    sampling.temperature = parameters_bound_temperature(state->temperature);
     sampling.bias_tokens = speech->banned.items;
     sampling.bias_values = ARENA_ARRAY(&call->arena, float, speech->banned.count);
     sampling.n_bias_tokens = sampling.n_bias_values = speech->banned.count;
