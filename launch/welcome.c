@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/file.h"
 #include "common/model_config.h"
 #include "launch/network.h"
+#include "tokenizer_proc/template/chat_template.h"
 
 typedef struct {
     const char *route;
@@ -29,19 +29,16 @@ int welcome_take_ready_descriptor(void)
     return (int)descriptor;
 }
 
-static bool has_chat_template(const Options *options, const char *folder, Arena *arena)
+static bool has_chat_template(const Options *options, const char *folder)
 {
-    if (options->chat_template || file_exists(arena_format(arena, "%s/chat_template.jinja", folder)))
-        return true;
-    Json *configuration;
-    if (!json_parse_file(arena_format(arena, "%s/tokenizer_config.json", folder), &configuration, &(Error){0}))
-        return false;
-    bool found = json_get(configuration, "chat_template") != NULL;
-    json_release(configuration);
-    return found;
+    ChatTemplateSource source = {folder, options->chat_template, .name = options->hf_chat_template_name};
+    ChatTemplate *chat_template = chat_template_load(&source, &(Error){0});
+    bool is_usable = chat_template && chat_template_check(chat_template, &(Error){0});
+    chat_template_destroy(chat_template);
+    return is_usable;
 }
 
-static Example choose_example(const Options *options, const Pb__Assignment *assignment, Arena *arena)
+static Example choose_example(const Options *options, const Pb__Assignment *assignment)
 {
     ModelConfig config = {0};
     if (!model_config_load(&config, assignment->model_folder, options, &(Error){0}))
@@ -58,7 +55,7 @@ static Example choose_example(const Options *options, const Pb__Assignment *assi
         return (Example){"/encode", "{\"text\": \"Paris is in France.\"}"};
     if (options->skip_tokenizer_init)
         return (Example){"/generate", "{\"input_ids\": [1, 2, 3], \"sampling_params\": {\"max_new_tokens\": 16}}"};
-    if (!has_chat_template(options, assignment->tokenizer_folder, arena))
+    if (!has_chat_template(options, assignment->tokenizer_folder))
         return (Example){"/v1/completions", "{\"prompt\": \"The capital of France is\", \"max_tokens\": 16}"};
     return (Example){"/v1/chat/completions", "{\"messages\": [{\"role\": \"user\", \"content\": \"What is the capital "
                                              "of France?\"}], \"max_tokens\": 64}"};
@@ -81,7 +78,7 @@ void welcome_print(const Options *options, const Pb__Assignment *assignment, int
         network_format_address(is_everywhere ? "127.0.0.1" : host.bytes, assignment->http_port, &arena);
     log_info("The server is fired up and ready to roll!");
 
-    Example example = choose_example(options, assignment, &arena);
+    Example example = choose_example(options, assignment);
     TextBuffer command = {0};
     append_shell_word(&command, arena_format(&arena, "http://%s%s", address, example.route));
     if (options->api_key)

@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from launch.deployment import answer
+from recovery.byte_model import write_byte_model
 from support.programs import SLUICE
 from support.server import wait_until
 
@@ -102,6 +103,15 @@ def test_printed_curl_line_works(serve):
     environment = {**os.environ, "API_KEY": "it's $secret", "no_proxy": "*"}
     reply = subprocess.run(["sh", "-c", command], capture_output=True, env=environment, check=True)
     assert "Paris" in json.loads(reply.stdout)["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize(("template", "route"), [("a", "/v1/chat/completions"), ("{% if", "/v1/completions")])
+def test_printed_curl_line_suggests_chat_only_if_the_template_works(serve, tmp_path, template, route):
+    (write_byte_model(tmp_path) / "tokenizer_config.json").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    server = serve("--max-total-tokens", 256, model=tmp_path)
+    (command,) = wait_until(lambda: re.findall(r"^  (curl .*)\n", server.log, re.MULTILINE), "the curl line")
+    assert f"{server.url}{route}'" in command
 
 
 def test_standard_input_and_output_may_be_closed(deployment):
