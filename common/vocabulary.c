@@ -77,11 +77,6 @@ bool vocabulary_is_special(const Vocabulary *vocabulary, int32_t id)
     return token_at(vocabulary, id)->is_special;
 }
 
-bool vocabulary_drops_leading_space(const Vocabulary *vocabulary)
-{
-    return vocabulary->decoder.leading_space != LEADING_SPACE_KEPT;
-}
-
 const AddedToken *vocabulary_added_tokens(const Vocabulary *vocabulary, size_t *count)
 {
     *count = vocabulary->added.count;

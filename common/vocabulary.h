@@ -42,9 +42,6 @@ Text vocabulary_opening_bytes(const Vocabulary *vocabulary, int32_t id); /* as a
 Text vocabulary_spelling(const Vocabulary *vocabulary, int32_t id);
 bool vocabulary_is_special(const Vocabulary *vocabulary, int32_t id); /* a control token, such as EOS */
 
-/* Whether decoding drops a space at the very start of a text, as SentencePiece does. */
-bool vocabulary_drops_leading_space(const Vocabulary *vocabulary);
-
 /* The id with this spelling, or TOKEN_NONE. The second passes over tokens that exist only as added ones. */
 int32_t vocabulary_find(const Vocabulary *vocabulary, Text spelling);
 int32_t vocabulary_find_in_model(const Vocabulary *vocabulary, Text spelling);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "common/peer_address.h"
 #include "launch/channel.h"
 #include "launch/network.h"
 
@@ -16,10 +17,11 @@ enum {
 
 static bool read_address(const char *address, Arena *arena, Meeting *meeting, Error *error)
 {
-    if (!network_parse_address(address, arena, &meeting->host, &meeting->port, error))
+    PeerAddress *parsed = ARENA_NEW(arena, PeerAddress);
+    if (!peer_address_parse(text_of(address), parsed, error))
         return error_prefix(error, "--dist-init-addr");
-    if (strcmp(meeting->host, "localhost") == 0)
-        meeting->host = LOOPBACK;
+    meeting->host = strcmp(parsed->host, "localhost") == 0 ? LOOPBACK : parsed->host;
+    meeting->port = parsed->port;
     /* A host's own name often resolves to loopback there, and to its real address everywhere else. */
     meeting->listen_host = network_is_numeric(meeting->host) ? meeting->host : NULL;
     return true;

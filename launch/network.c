@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "common/memory.h"
-#include "common/peer_address.h"
 
 enum {
     CONNECT_SECONDS = 2,
@@ -17,16 +16,6 @@ enum {
 };
 
 static const int families[] = {AF_INET, AF_INET6};
-
-bool network_parse_address(const char *address, Arena *arena, const char **host, int32_t *port, Error *error)
-{
-    PeerAddress parsed;
-    if (!peer_address_parse(text_of(address), &parsed, error))
-        return false;
-    *host = arena_format(arena, "%s", parsed.host);
-    *port = parsed.port;
-    return true;
-}
 
 char *network_format_address(const char *host, int32_t port, Arena *arena)
 {

@@ -13,8 +13,6 @@ typedef struct {
     char remote[INET6_ADDRSTRLEN];
 } Route;
 
-/* Reads HOST:PORT or [IPV6]:PORT. */
-bool network_parse_address(const char *address, Arena *arena, const char **host, int32_t *port, Error *error);
 char *network_format_address(const char *host, int32_t port, Arena *arena);
 
 bool network_is_numeric(const char *host);

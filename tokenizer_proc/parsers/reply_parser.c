@@ -76,11 +76,6 @@ void reply_parser_destroy(ReplyParser *parser)
     free(parser);
 }
 
-int32_t reply_parser_tool_call_count(const ReplyParser *parser)
-{
-    return parser->call_count;
-}
-
 static Step go_to(Place next)
 {
     return (Step){.next = next};

@@ -46,5 +46,3 @@ void reply_parser_destroy(ReplyParser *parser);
 void reply_parser_feed(ReplyParser *parser, Text piece);
 /* Delivers what was held back. Call it once, whatever the reason that the reply ended. */
 void reply_parser_finish(ReplyParser *parser);
-
-int32_t reply_parser_tool_call_count(const ReplyParser *parser);

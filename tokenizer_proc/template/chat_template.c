@@ -116,11 +116,6 @@ Text chat_template_text(const ChatTemplate *chat_template)
     return text_buffer_view(&choose_variant(chat_template, true)->source);
 }
 
-Text chat_template_special_token(const ChatTemplate *chat_template, const char *name)
-{
-    return json_text(json_get(chat_template->special_tokens, name));
-}
-
 static void write_members(JsonWriter *writer, const Json *object)
 {
     for (JsonMember member = {0}; json_next_member(object, &member);)

@@ -26,9 +26,6 @@ bool chat_template_check(const ChatTemplate *chat_template, Error *error);
 /* The Jinja source that serves requests with tools, from which the parsers are detected. Empty if there is none. */
 Text chat_template_text(const ChatTemplate *chat_template);
 
-/* The text of "bos_token", "eos_token" and so on, from the tokenizer's configuration. Empty if it is not set. */
-Text chat_template_special_token(const ChatTemplate *chat_template, const char *name);
-
 typedef struct {
     /* Checked here. A content is a string, null or an array of text parts; a past tool call's arguments are an object
      * or a string that holds one. */

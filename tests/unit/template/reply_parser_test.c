@@ -223,7 +223,6 @@ static void text_is_held_no_longer_than_it_must_be(void **state)
         reply_parser_feed(parser, text_of(steps[i][0]));
         assert_string_equal(text_buffer_view(&transcript.text).bytes, steps[i][1]);
     }
-    assert_int_equal(reply_parser_tool_call_count(parser), 1);
     reply_parser_destroy(parser);
     text_buffer_release(&transcript.text);
 }
