@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "common/memory.h"
+#include "proto/message.h"
 
 enum {
     MESSAGES_MAX = 3,
@@ -33,6 +34,13 @@ static double arbitrary_real(Text *input)
     return reals[arbitrary_byte(input) % COUNT_OF(reals)];
 }
 
+static char *arbitrary_string(Text *input, Arena *arena)
+{
+    static const char *const strings[] = {"0", "1", "2", "3", "", "::1", "%s\n\xff"};
+    uint8_t choice = arbitrary_byte(input) % (COUNT_OF(strings) + 1);
+    return choice < COUNT_OF(strings) ? arena_format(arena, "%s", strings[choice]) : arena_format(arena, "%2000d", 0);
+}
+
 static size_t size_of(ProtobufCType type)
 {
     switch (type) {
@@ -58,7 +66,7 @@ static void fill_value(Text *input, const ProtobufCFieldDescriptor *field, void 
     if (field->type == PROTOBUF_C_TYPE_MESSAGE) {
         *(void **)value = arbitrary_message(input, field->descriptor, arena);
     } else if (field->type == PROTOBUF_C_TYPE_STRING) {
-        *(char **)value = arena_format(arena, "%d", arbitrary_byte(input) % 4);
+        *(char **)value = arbitrary_string(input, arena);
     } else if (field->type == PROTOBUF_C_TYPE_BYTES) {
         size_t length = arbitrary_byte(input) % VALUES_MAX;
         *(ProtobufCBinaryData *)value = (ProtobufCBinaryData){length, ARENA_ARRAY(arena, uint8_t, length)};
@@ -103,4 +111,49 @@ void *arbitrary_message(Text *input, const ProtobufCMessageDescriptor *type, Are
     for (unsigned i = 0; i < type->n_fields; i++)
         fill_field(input, &type->fields[i], message, arena);
     return message;
+}
+
+static void remove_field(const ProtobufCFieldDescriptor *field, char *message)
+{
+    void *quantifier = message + field->quantifier_offset;
+    if (field->label == PROTOBUF_C_LABEL_REPEATED)
+        *(size_t *)quantifier -= *(size_t *)quantifier > 0;
+    else if (field->quantifier_offset)
+        *(protobuf_c_boolean *)quantifier = false;
+    else if (field->label == PROTOBUF_C_LABEL_OPTIONAL)
+        *(void **)(message + field->offset) = NULL;
+}
+
+/* One of the field's values, or NULL if it has none. */
+static void *pick_value(Text *input, const ProtobufCFieldDescriptor *field, char *message)
+{
+    void *value = message + field->offset;
+    if (field->label != PROTOBUF_C_LABEL_REPEATED)
+        return field->type == PROTOBUF_C_TYPE_MESSAGE && !*(void **)value ? NULL : value;
+    size_t count = *(size_t *)(message + field->quantifier_offset);
+    return count ? *(char **)value + arbitrary_byte(input) % count * size_of(field->type) : NULL;
+}
+
+static void change_field(Text *input, ProtobufCMessage *message, Arena *arena)
+{
+    const ProtobufCFieldDescriptor *field =
+        &message->descriptor->fields[arbitrary_byte(input) % message->descriptor->n_fields];
+    int way = arbitrary_byte(input) % 8;
+    void *value = pick_value(input, field, (char *)message);
+    if (way == 1)
+        remove_field(field, (char *)message);
+    else if (way == 2 || !value)
+        fill_field(input, field, (char *)message, arena);
+    else if (field->type == PROTOBUF_C_TYPE_MESSAGE)
+        change_field(input, *(ProtobufCMessage **)value, arena);
+    else
+        fill_value(input, field, value, arena);
+}
+
+void *arbitrary_variant(Text *input, const ProtobufCMessage *message, Arena *arena)
+{
+    ProtobufCMessage *variant = message_copy(arena, message);
+    while (arbitrary_byte(input) % 4 == 3)
+        change_field(input, variant, arena);
+    return message_copy(arena, variant);
 }

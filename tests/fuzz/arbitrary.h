@@ -6,6 +6,9 @@
 
 #include "common/arena.h"
 
-/* Both take their bytes off `input`, and read zeros once it is empty. */
+/* All take their bytes off `input`, and read zeros once it is empty. */
 uint8_t arbitrary_byte(Text *input);
 void *arbitrary_message(Text *input, const ProtobufCMessageDescriptor *type, Arena *arena);
+/* A copy of a sound message, mostly as it is and sometimes with a field or two changed. That gets an exchange further
+ * than arbitrary messages would. */
+void *arbitrary_variant(Text *input, const ProtobufCMessage *message, Arena *arena);

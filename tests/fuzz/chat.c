@@ -1,10 +1,11 @@
-/* Chat templates, and the parsers of what the model writes. */
+/* Chat templates, and what reads or binds the model's writing. */
 #include "common/arena.h"
 #include "common/arithmetic.h"
 #include "common/memory.h"
 #include "tests/fuzz/fuzz.h"
 #include "tokenizer_proc/parsers/reply_parser.h"
 #include "tokenizer_proc/template/jinja/jinja.h"
+#include "tp_worker/grammar/structural_tag.h"
 
 /* Parts: a template, and its variables. */
 void fuzz_template(Text input)
@@ -79,4 +80,12 @@ void fuzz_reply(Text input)
     }
     json_release(tools);
     arena_release(&arena);
+}
+
+void fuzz_structural_tag(Text input)
+{
+    TextBuffer normal = {0};
+    if (structural_tag_normalize(input, &normal, &(Error){0}))
+        fuzz_check_json(text_buffer_view(&normal));
+    text_buffer_release(&normal);
 }

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from fuzz.models import write_models
 from fuzz.seeds import SEEDS
-from recovery.byte_model import write_byte_model
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "fuzz"
@@ -16,6 +16,9 @@ SECONDS = int(os.environ.get("SLUICE_FUZZ_SECONDS", 0))
 # The runs of a brief check, and the sources whose short strings the fuzzer is given as words.
 TARGETS = {
     "request": (2000, "tokenizer_proc/api"),
+    "encoder_request": (1000, "tokenizer_proc/api"),
+    "image": (1000, None),
+    "audio": (500, None),
     "template": (3000, "tokenizer_proc/template/jinja"),
     "reply": (5000, "tokenizer_proc/parsers"),
     "tokenizer": (1500, "tokenizer_proc/text"),
@@ -23,8 +26,20 @@ TARGETS = {
     "model_config": (2000, "common"),
     "adapter_config": (1000, "tp_worker/adapters"),
     "flags": (1000, "common/options"),
+    "chat_files": (500, "tokenizer_proc/template"),
+    "draft": (300, "tp_worker/speculate"),
+    "token_map": (1000, None),
+    "expert_tuning": (500, None),
+    "structural_tag": (500, None),
+    "dataset": (500, None),
+    "hub": (1000, None),
+    "events": (1000, None),
+    "outputs": (1000, None),
     "scheduler": (3000, None),
     "step": (10000, None),
+    "supervisors": (1000, None),
+    "peers": (500, None),
+    "pages": (2000, None),
 }
 
 
@@ -39,7 +54,7 @@ def write_dictionary(path, folder):
 @pytest.mark.parametrize("target", TARGETS)
 def test_target(target, tmp_path):
     runs, sources = TARGETS[target]
-    write_byte_model(tmp_path / "model")
+    write_models(tmp_path)
     for number, seed in enumerate(SEEDS[target]):
         (tmp_path / f"seed-{number}").write_bytes(seed)
     flags = [

@@ -1,16 +1,12 @@
-/* The files of a model's folder, and --config. */
-#include <endian.h>
-
-#include "common/model_config.h"
+/* What is read from one file, or from a tokenizer's two. */
+#include "bench/sharegpt.h"
+#include "common/expert_tuning.h"
+#include "common/options.h"
 #include "common/utf8.h"
 #include "tests/fuzz/fuzz.h"
 #include "tokenizer_proc/text/tokenizer.h"
 #include "tp_worker/adapters/peft_config.h"
 #include "tp_worker/weights/safetensors.h"
-
-enum {
-    DATA_BYTES = 256,
-};
 
 static void use_tokenizer(const Tokenizer *tokenizer, Text text)
 {
@@ -37,41 +33,19 @@ void fuzz_tokenizer(Text input)
     tokenizer_destroy(tokenizer);
 }
 
-/* A header, which is given its length and some data if it starts as one does. Otherwise a whole file. */
 void fuzz_safetensors(Text input)
 {
-    TextBuffer contents = {0};
-    if (text_starts_with(input, TEXT("{")))
-        text_buffer_append(&contents, (Text){(const char *)&(uint64_t){htole64(input.length)}, sizeof(uint64_t)});
-    text_buffer_append(&contents, input);
-    memset(text_buffer_extend(&contents, DATA_BYTES), 0, DATA_BYTES);
-    fuzz_write_file("model.safetensors", text_buffer_view(&contents));
-
+    size_t file_bytes = fuzz_write_safetensors("model.safetensors", input);
+    char *data = NEW_ARRAY(char, file_bytes);
     SafetensorsFile *file = safetensors_open("model.safetensors", &(Error){0});
     for (size_t i = 0; file && i < file->tensor_count; i++) {
         const StoredTensor *tensor = &file->tensors[i];
-        CHECK(tensor->bytes <= contents.length);
-        CHECK(safetensors_read(tensor, 0, tensor->bytes, contents.bytes, &(Error){0}));
+        CHECK(tensor->bytes <= file_bytes);
+        CHECK(safetensors_read(tensor, 0, tensor->bytes, data, &(Error){0}));
     }
     if (file)
         safetensors_close(file);
-    text_buffer_release(&contents);
-}
-
-/* Parts: config.json and generation_config.json. */
-void fuzz_model_config(Text input)
-{
-    fuzz_write_file("config.json", fuzz_take_part(&input));
-    fuzz_write_file("generation_config.json", fuzz_take_part(&input));
-    Options options;
-    ModelConfig config;
-    CHECK(options_parse(&options, 0, NULL, &(Error){0}));
-    if (model_config_load(&config, ".", &options, &(Error){0})) {
-        CHECK(config.vocabulary_size > 0 && config.context_tokens > 0 && config.hidden_width > 0);
-        for (int32_t i = 0; i < config.eos_token_count; i++)
-            CHECK(config.eos_tokens[i] >= 0 && config.eos_tokens[i] < config.vocabulary_size);
-    }
-    options_release(&options);
+    free(data);
 }
 
 void fuzz_adapter_config(Text input)
@@ -101,4 +75,24 @@ void fuzz_flags(Text input)
         text_buffer_release(&report);
     }
     options_release(&options);
+}
+
+void fuzz_expert_tuning(Text input)
+{
+    fuzz_write_file("experts-1_width-1_d_bfloat16.json", input);
+    CHECK(setenv("SLUICE_MOE_CONFIG_DIR", ".", true) == 0);
+    ExpertTuning tuning;
+    bool ok = expert_tuning_load(&tuning, &(ExpertShape){1, 1, "d", .dtype = DTYPE_BF16}, &(Error){0});
+    for (int32_t i = 0; ok && i < tuning.count; i++)
+        CHECK(tuning.items[i].rows > 0 && tuning.items[i].tiles.tokens > 0);
+}
+
+void fuzz_dataset(Text input)
+{
+    fuzz_write_file("conversations", input);
+    Exchanges exchanges = {0};
+    Arena arena = {0};
+    CHECK(!sharegpt_read("conversations", &exchanges, &arena, &(Error){0}) || exchanges.count > 0);
+    free(exchanges.items);
+    arena_release(&arena);
 }

@@ -1,6 +1,7 @@
 /* libFuzzer's entry points. */
 #include "tests/fuzz/fuzz.h"
 
+#include <endian.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -20,6 +21,9 @@ static const struct Target {
     bool reads_json;
 } targets[] = {
     {"--target=request", fuzz_request, true},
+    {"--target=encoder_request", fuzz_encoder_request, true},
+    {"--target=image", fuzz_image, false},
+    {"--target=audio", fuzz_audio, false},
     {"--target=template", fuzz_template, false},
     {"--target=reply", fuzz_reply, true},
     {"--target=tokenizer", fuzz_tokenizer, true},
@@ -27,8 +31,20 @@ static const struct Target {
     {"--target=model_config", fuzz_model_config, true},
     {"--target=adapter_config", fuzz_adapter_config, true},
     {"--target=flags", fuzz_flags, false},
+    {"--target=chat_files", fuzz_chat_files, true},
+    {"--target=draft", fuzz_draft, true},
+    {"--target=token_map", fuzz_token_map, false},
+    {"--target=expert_tuning", fuzz_expert_tuning, true},
+    {"--target=structural_tag", fuzz_structural_tag, true},
+    {"--target=dataset", fuzz_dataset, true},
+    {"--target=hub", fuzz_hub, true},
+    {"--target=events", fuzz_events, true},
+    {"--target=outputs", fuzz_outputs, false},
     {"--target=scheduler", fuzz_scheduler, false},
     {"--target=step", fuzz_step, false},
+    {"--target=supervisors", fuzz_supervisors, false},
+    {"--target=peers", fuzz_peers, false},
+    {"--target=pages", fuzz_pages, false},
 };
 
 /* libFuzzer passes no context. */
@@ -74,6 +90,20 @@ void fuzz_write_file(const char *path, Text contents)
         return;
     FILE *file = fopen(path, "wbe");
     CHECK(file && fwrite(contents.bytes, 1, contents.length, file) == contents.length && fclose(file) == 0);
+}
+
+size_t fuzz_write_safetensors(const char *path, Text input)
+{
+    const size_t data_bytes = 256;
+    TextBuffer contents = {0};
+    if (text_starts_with(input, TEXT("{")))
+        text_buffer_append(&contents, (Text){(const char *)&(uint64_t){htole64(input.length)}, sizeof(uint64_t)});
+    text_buffer_append(&contents, input);
+    memset(text_buffer_extend(&contents, data_bytes), 0, data_bytes);
+    fuzz_write_file(path, text_buffer_view(&contents));
+    size_t file_bytes = contents.length;
+    text_buffer_release(&contents);
+    return file_bytes;
 }
 
 void fuzz_check_json(Text text)

@@ -1,7 +1,10 @@
-/* A request's whole way through the API but for HTTP and the engine, whose part is played here. The model is the one in
- * the folder "model", with a token for each byte. It reads no media, so no input makes it open a file or a socket. */
+/* A request's whole way through the API but for HTTP and the engine, whose part is played here. The models are in the
+ * folders that models.py writes. They allow no host and no folder for media, so no input opens a file or a socket. */
 #include "common/arithmetic.h"
+#include "common/log.h"
+#include "tests/fuzz/arbitrary.h"
 #include "tests/fuzz/fuzz.h"
+#include "tokenizer_proc/api/adapters.h"
 #include "tokenizer_proc/api/endpoints.h"
 #include "tokenizer_proc/api/fields.h"
 
@@ -10,6 +13,12 @@ enum {
     ANSWERED_CHOICES_MAX = 4,
     PIECE_TOKENS = 5,
 };
+
+/* What the engine sends. */
+typedef struct {
+    Text text;    /* a token for each byte */
+    Text changes; /* to its messages, as arbitrary.h reads them */
+} Script;
 
 static const struct {
     const char *path;
@@ -26,22 +35,53 @@ static const struct {
     {"/detokenize", &detokenize_endpoint},
     {"/parse_function_call", &parse_function_call_endpoint},
     {"/separate_reasoning", &separate_reasoning_endpoint},
+    {"/v1/embeddings", &embeddings_endpoint},
+    {"/encode", &encode_endpoint},
+    {"/classify", &encode_endpoint},
+    {"/v1/rerank", &rerank_endpoint},
+    {"/v1/audio/transcriptions", &transcriptions_endpoint},
+    {"/v1/audio/translations", &transcriptions_endpoint},
+    {"/abort_request", &abort_endpoint},
+    {"/start_profile", &start_profile_endpoint},
+    {"/pause_generation", &pause_endpoint},
+    {"/update_weights_from_disk", &update_weights_endpoint},
+    {"/update_weight_version", &weight_version_endpoint},
+    {"/release_memory_occupation", &release_memory_endpoint},
+    {"/load_lora_adapter", &load_adapter_endpoint},
 };
 
-static const ServedModel *load_model_once(void)
+static struct Model {
+    const char *folder;
+    char *flags[5];
+    Options options;
+    ServedModel served;
+} models[] = {
+    {"text", .flags = {"--tool-call-parser=qwen", "--reasoning-parser=qwen3", "--enable-priority-scheduling",
+                       "--enable-lora", "--enable-memory-saver"}},
+    {"text", .flags = {"--disaggregation-mode=prefill", "--allow-auto-truncate"}},
+    {"vision", .flags = {"--max-image-pixels=4096"}},
+    {.folder = "speech"},
+    {"embedder", .flags = {"--allow-auto-truncate"}},
+    {.folder = "reranker"},
+};
+
+static const ServedModel *load_once(struct Model *model)
 {
-    static Options options;
-    static ServedModel model;
-    if (model.options)
-        return &model;
-    char *flags[] = {"--served-model-name=m", "--tool-call-parser=qwen", "--reasoning-parser=qwen3",
-                     "--enable-priority-scheduling"};
-    Topology topology = {.model_folder = "model", .tokenizer_folder = "model", .instance_count = 2};
+    if (model->served.options)
+        return &model->served;
+    int count = 0;
+    while (count < (int)COUNT_OF(model->flags) && model->flags[count])
+        count++;
+    Topology topology = {.model_folder = model->folder, .tokenizer_folder = model->folder, .instance_count = 2};
     Error error;
-    CHECK(options_parse(&options, COUNT_OF(flags), flags, &error));
-    CHECK(served_model_load(&model, &options, &topology, &error));
-    model.request_tokens_max = model.config.context_tokens;
-    return &model;
+    bool ok = options_parse(&model->options, count, model->flags, &error) &&
+              served_model_load(&model->served, &model->options, &topology, &error);
+    if (!ok)
+        log_error("%s", error.message);
+    CHECK(ok);
+    model->options.served_model_name = "m";
+    model->served.request_tokens_max = model->served.config.context_tokens;
+    return &model->served;
 }
 
 /* Zeros, for all that is asked for and has not been given. */
@@ -63,8 +103,9 @@ static Pb__Scores make_scores(const Choice *choice, size_t new_tokens, Arena *ar
     return scores;
 }
 
-static bool generate_piece(Call *call, Choice *choice, Text text)
+static bool generate_piece(Call *call, Choice *choice, Script *script)
 {
+    Text text = script->text;
     size_t done = choice->tokens.count, total = MIN(text.length, (size_t)choice->prompt->parameters.max_new_tokens);
     int32_t tokens[PIECE_TOKENS];
     Pb__Output output = PB__OUTPUT__INIT;
@@ -75,8 +116,8 @@ static bool generate_piece(Call *call, Choice *choice, Text text)
     Pb__Finish finish = PB__FINISH__INIT;
     finish.reason = PB__FINISH__REASON__LENGTH;
     output.scores = &scores;
-    output.finish = done + output.n_tokens == total ? &finish : NULL;
-    return choice_take_output(choice, &output, &call->error);
+    output.finish = done + output.n_tokens >= total ? &finish : NULL;
+    return choice_take_output(choice, arbitrary_variant(&script->changes, &output.base, &call->arena), &call->error);
 }
 
 static void check_events(Text events)
@@ -91,59 +132,86 @@ static void check_events(Text events)
     }
 }
 
-static void answer(Call *call, Text generated)
+static bool generate_all(Call *call, Script *script)
 {
     for (size_t i = 0; i < generation_choice_count(call->generation); i++) {
         Choice *choice = generation_choice(call->generation, i);
         while (!choice->finish) {
             if (i >= ANSWERED_CHOICES_MAX)
                 choice_abort(choice);
-            else if (!generate_piece(call, choice, generated))
-                return;
+            else if (!generate_piece(call, choice, script))
+                return false;
             if (call->request.is_streamed && choice->has_news)
                 call->endpoint->write_news(call, choice);
             choice->has_news = false;
         }
     }
+    return true;
+}
+
+static bool prepare(Call *call)
+{
+    return request_finish(&call->request, call->model, &call->arena, &call->error) &&
+           (call->generation = generation_create(&call->request, call->model, &call->arena, &call->error));
+}
+
+static void answer(Call *call, Script *script)
+{
+    const Endpoint *endpoint = call->endpoint;
+    if (!generate_all(call, script))
+        return;
     if (call->request.is_streamed) {
-        call->endpoint->write_stream_end(call);
+        endpoint->write_stream_end(call);
         check_events(text_buffer_view(&call->out));
+    } else if (endpoint->begin_next_round && endpoint->begin_next_round(call)) {
+        generation_destroy(call->generation);
+        call->generation = NULL;
+        if (prepare(call))
+            answer(call, script);
     } else {
-        call->endpoint->write_reply(call, &(JsonWriter){.out = &call->out});
-        fuzz_check_json(text_buffer_view(&call->out));
+        endpoint->write_reply(call, &(JsonWriter){.out = &call->out});
+        if (!call->reply_type)
+            fuzz_check_json(text_buffer_view(&call->out));
     }
 }
 
-static void serve(Call *call, Text body_text, Text generated)
+/* A form comes after its Content-Type, as a part of its own. */
+static bool read_body(Call *call, Text text, Json **body)
 {
-    Json *body;
     Error *error = &call->error;
-    bool ok = fields_parse_body(body_text, &body, error) && call->endpoint->read(call, body, error);
-    if (ok && call->request.prompt_count)
-        ok = request_finish(&call->request, call->model, &call->arena, error) &&
-             (call->generation = generation_create(&call->request, call->model, &call->arena, error));
+    if (!call->endpoint->read_form)
+        return fields_parse_body(text, body, error) && call->endpoint->read(call, *body, error);
+    Form form;
+    Text type = fuzz_take_part(&text);
+    return form_parse(&form, type, text, error) && call->endpoint->read_form(call, &form, error);
+}
+
+/* An operator's request is only read. */
+static void serve(Call *call, Text body_text, Script *script)
+{
+    Json *body = NULL;
+    Error *error = &call->error;
+    bool ok = read_body(call, body_text, &body) &&
+              (!call->request.prompt_count || (adapters_read_choice(call, body, error) && prepare(call)));
     json_release(body);
     if (!ok)
         CHECK(error->kind == ERROR_BAD_REQUEST || error->kind == ERROR_UNSUPPORTED || error->kind == ERROR_NOT_FOUND);
     else if (call->generation)
-        answer(call, generated);
-    else
+        answer(call, script);
+    else if (!call->endpoint->act)
         fuzz_check_json(text_buffer_view(&call->out));
 }
 
-/* Parts: the route, the body, and what the model generates. */
-void fuzz_request(Text input)
+static void route(const ServedModel *model, Text path, Text body, Script *script)
 {
-    Text path = fuzz_take_part(&input), body = fuzz_take_part(&input);
     for (size_t i = 0; i < COUNT_OF(routes); i++) {
         if (!text_is(path, routes[i].path))
             continue;
-        const ServedModel *model = load_model_once();
         Service service = {.options = model->options, .model = model, .responses = response_store_create()};
         Call call = {.service = &service, .model = model, .endpoint = routes[i].endpoint, .pinned_replica = -1};
         call.path = text_of(routes[i].path);
         call.state = arena_allocate(&call.arena, 1, call.endpoint->state_bytes);
-        serve(&call, body, input);
+        serve(&call, body, script);
         if (call.endpoint->release)
             call.endpoint->release(&call);
         if (call.generation)
@@ -152,4 +220,29 @@ void fuzz_request(Text input)
         arena_release(&call.arena);
         response_store_destroy(service.responses);
     }
+}
+
+/* Parts: the route, the body, and what the model generates. The server is a prefill server if the body may be for one.
+ */
+void fuzz_request(Text input)
+{
+    Text path = fuzz_take_part(&input), body = fuzz_take_part(&input);
+    route(load_once(&models[text_find(body, TEXT("bootstrap_room"), 0) != TEXT_NOT_FOUND]), path, body,
+          &(Script){.text = input});
+}
+
+/* Parts: the model's folder, the route, and the body, which may hold NUL. */
+void fuzz_encoder_request(Text input)
+{
+    Text folder = fuzz_take_part(&input), path = fuzz_take_part(&input);
+    for (size_t i = 0; i < COUNT_OF(models); i++)
+        if (text_is(folder, models[i].folder))
+            route(load_once(&models[i]), path, input, &(Script){.text = TEXT(" é\"")});
+}
+
+/* Parts: the route, the body, and the changes to what a scheduler reports. */
+void fuzz_outputs(Text input)
+{
+    Text path = fuzz_take_part(&input), body = fuzz_take_part(&input);
+    route(load_once(&models[0]), path, body, &(Script){TEXT("<think>a</think>é end"), input});
 }

@@ -1,13 +1,13 @@
 """Sound inputs for each target, from which the fuzzer starts. Between them they name every field that is read."""
 
-import json
+import base64
+import io
+import pickle
+import struct
+import zipfile
 
-from launch.tiny_model import CONFIG
-
-
-def parts(*items):
-    return b"\0".join((item if isinstance(item, str) else json.dumps(item)).encode() for item in items)
-
+from fuzz.folder_seeds import FOLDER_SEEDS, parts
+from fuzz.media_seeds import MEDIA_SEEDS
 
 SCHEMA = {"type": "object", "properties": {"s": {"type": "string"}, "n": {"$ref": "#/$defs/n"}}, "$defs": {"n": {}}}
 FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA, "strict": True}
@@ -91,6 +91,18 @@ OTHER_REQUESTS = [
     ("/detokenize", {"tokens": [[1, 200]], "skip_special_tokens": False}),
     ("/parse_function_call", {"text": REPLY, "tools": TOOLS, "tool_call_parser": "qwen"}),
     ("/separate_reasoning", {"text": REPLY, "reasoning_parser": "qwen3"}),
+    ("/generate", {"text": ["a", "b"], "lora_path": ["x", None], "model": "m:y"}),
+    ("/generate", {"text": "a", "bootstrap_host": ["[::1]"], "bootstrap_port": [1], "bootstrap_room": 2}),
+    ("/abort_request", {"rid": "r", "abort_all": False}),
+    ("/start_profile", {"output_dir": "d", "num_steps": 1}),
+    ("/pause_generation", {"mode": "retract"}),
+    (
+        "/update_weights_from_disk",
+        {"model_path": "p", "weight_version": "v", "load_format": "auto", "keep_pause": True},
+    ),
+    ("/update_weight_version", {"new_version": "v", "abort_all_requests": False}),
+    ("/release_memory_occupation", {"tags": ["weights", "kv_cache"]}),
+    ("/load_lora_adapter", {"lora_name": "n", "lora_path": "p", "pinned": True}),
 ]
 
 TEMPLATES = [
@@ -118,6 +130,12 @@ REPLIES = [
     ("none", "deepseekv3", DEEPSEEK_CALL.format("function<｜tool▁sep｜>f\n```json\n{}\n```")),
     ("none", "deepseekv31", DEEPSEEK_CALL.format("f<｜tool▁sep｜>{}")),
     (
+        "none",
+        "deepseekv32",
+        '<#function_calls><#invoke name="f"><#parameter name="n" string="false">[1]</#parameter></#invoke>'
+        '<#invoke name="f">{}</#invoke></#function_calls>'.replace("#", "｜DSML｜"),
+    ),
+    (
         "gpt-oss",
         "gpt-oss",
         "<|channel|>analysis<|message|>a<|end|><|start|>assistant to=functions.f<|channel|>commentary json"
@@ -136,6 +154,9 @@ FRAME = {
     "pair": [{"Sequence": {"id": "A", "type_id": 0}}, {"Sequence": {"id": "B", "type_id": 1}}],
     "special_tokens": {"<s>": {"id": "<s>", "ids": [9], "tokens": ["<s>"]}},
 }
+# A trie of three units, which puts "b" for "a".
+CHARACTER_MAP = struct.pack("<4I", 12, (ord("a") ^ 1) << 10, 3 << 10 | 1 << 8 | ord("a"), 1 << 31) + b"b\0"
+PRECOMPILED = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(CHARACTER_MAP).decode()}
 TOKENIZERS = [
     {
         "model": {"type": "BPE", "vocab": VOCABULARY, "merges": ["a b", ["Ġ", "a"]], "ignore_merges": True},
@@ -179,30 +200,12 @@ TOKENIZERS = [
     },
     {
         "model": {"type": "Unigram", "unk_id": 0, "vocab": [[word, -1.5 - i] for word, i in VOCABULARY.items()]},
-        "normalizer": {"type": "NFKC"},
+        "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}, PRECOMPILED]},
         "pre_tokenizer": SPACES,
         "decoder": SPACES,
     },
 ]
 TOKENIZER_CONFIG = {"bos_token": {"content": "<s>"}, "eos_token": "b", "added_tokens_decoder": {"9": ADDED[0]}}
-
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "mscale": 1, "beta_fast": 32}
-LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
-LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 32, "long_factor": [2] * 32}
-WINDOWS = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
-CONFIGS = {
-    "LlamaForCausalLM": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 128}},
-    "Qwen2ForCausalLM": {"rope_scaling": LONGROPE, "original_max_position_embeddings": 128},
-    "Qwen3ForCausalLM": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
-    "MistralForCausalLM": {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}},
-    "Qwen3MoeForCausalLM": EXPERTS | {"num_experts": 8, "mlp_only_layers": [0], "decoder_sparse_step": 1},
-    "DeepseekV3ForCausalLM": EXPERTS
-    | {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "q_lora_rank": 96, "rope_parameters": YARN},
-    "Gemma2ForCausalLM": WINDOWS | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 144},
-    "GptOssForCausalLM": WINDOWS | {"num_local_experts": 6, "num_experts_per_tok": 2, "rope_scaling": YARN},
-}
-GENERATION_CONFIG = {"eos_token_id": [2, 3], "temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1}
 
 ADAPTER = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "bias": "none", "use_rslora": True, "init_lora_weights": True}
 ADAPTER |= {"rank_pattern": {"k_proj": 2, r"layers\.0\..*q_proj": 4}, "alpha_pattern": {"q_proj": 1.5}}
@@ -223,7 +226,42 @@ preferred-sampling-params: {temperature: 0, stop: *sizes, a: ~}
 ...
 """
 
+
+def torch_file(**members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, contents in members.items():
+            archive.writestr(zipfile.ZipInfo({"pickled": "m/data.pkl", "storage": "m/data/0"}[name]), contents)
+    return file.getvalue()
+
+
+# A list, and a vector: its storage's length, and its own offset, length and stride.
+TOKEN_MAPS = [
+    torch_file(pickled=pickle.dumps([1, 300, 7], protocol=2)),
+    torch_file(pickled=b"\x80\2ctorch\nLongStorage\nX\1\0\0\0aK\3K\1K\2K\1.", storage=bytes(24)),
+]
+EXCHANGE = {"conversations": [{"value": "q"}, {"value": "a"}]}
+TILES = {"tokens": 16, "gate_up_stages": 4, "down_stages": 3}
+TAG = {"structures": [{"begin": "<f>", "schema": SCHEMA, "end": "</f>"}], "triggers": ["<f"], "at_least_one": True}
+HUB_FILES = [
+    {"type": "file", "path": "a/config.json", "oid": "a" * 40, "size": 2},
+    {"type": "file", "path": "b", "lfs": {"oid": "b" * 64, "size": 9}},
+]
+COUNTS = {"prompt_tokens": 1, "completion_tokens": 2, "cached_tokens": 0}
+STREAMS = [
+    [{"meta_info": COUNTS | {"finish_reason": reason}} for reason in (None, {"type": "length"})],
+    [{"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}, {"usage": COUNTS}, "\r\n\r\ndata: [DONE]\n"],
+]
+
+# Node 0 is joined by both others, and node 1 is sent the roster. Then a process dies, and the others follow.
+SUPERVISORS = [
+    bytes([0, 1, 0, 2, 0, 0, 0, 0]) + bytes([1, 0, 0, 1, 0, 0, 2, 0, 0, 0, 0, 0]) * 8,
+    bytes([1, 1, 0, 0, 0]) + bytes([1, 0, 0, 1, 0, 0, 0, 0]) * 8,
+]
+
 SEEDS = {
+    **MEDIA_SEEDS,
+    **FOLDER_SEEDS,
     "request": [
         parts(path, body | {"stream": streamed}, REPLY) for path, body in GENERATING for streamed in (False, True)
     ]
@@ -232,12 +270,21 @@ SEEDS = {
     "reply": [parts(reasoning, calls, TOOLS, reply) for reasoning, calls, reply in REPLIES],
     "tokenizer": [parts(each | {"added_tokens": ADDED}, TOKENIZER_CONFIG, "ab A é <s>12, 中") for each in TOKENIZERS],
     "safetensors": [parts(HEADER)],
-    "model_config": [
-        parts(CONFIG | {"architectures": [name]} | fields, GENERATION_CONFIG) for name, fields in CONFIGS.items()
-    ],
     "adapter_config": [parts(ADAPTER)],
     "flags": [parts(FLAGS)],
-    # These two turn any bytes into messages (arbitrary.h).
+    "token_map": TOKEN_MAPS,
+    "expert_tuning": [parts({"1": TILES, "64": TILES})],
+    "structural_tag": [parts(TAG)],
+    "dataset": [parts([EXCHANGE]), parts(EXCHANGE) + b"\r\n\n" + parts(EXCHANGE)],
+    "hub": [parts({"sha": "0" * 40}, HUB_FILES, HUB_FILES[:1])],
+    "events": [parts(*events) for events in STREAMS],
+    "outputs": [
+        parts(path, body | {"stream": streamed}) + bytes(24) for path, body in GENERATING for streamed in (False, True)
+    ],
+    # These turn any bytes into messages (arbitrary.h).
     "scheduler": [bytes([1, 0, 4, 1, 2, 3, 1, 125]) + bytes(64)],
     "step": [bytes(64)],
+    "supervisors": SUPERVISORS,
+    "peers": [bytes(8) + bytes([2, 9, 0, scored]) + bytes(40) for scored in (0, 1)],
+    "pages": [bytes([5, 0, 0, 0, 0, 0, 0, 0, 0, 0, 2, 2, 3]) + bytes(20)],
 }
