@@ -182,12 +182,13 @@ def test_refusals_come_within_a_second(deployment):
     wait_running(server, 1)
     queued = Pending(server, request_of("greedy", ENDLESS))
     wait_until(lambda: loads(server)[0]["num_waiting_reqs"], "the queue to fill")
-    seconds = {}
+    tokenizer, seconds = deployment.find("tokenizer"), {}
     for limit, (status, body) in beyond.items():
+        work_before, _ = host_cost([tokenizer])
         connection = send(server, "/v1/chat/completions" if limit in ("tools", "arguments") else "/generate", body)
         start = time.monotonic()
         assert receive(connection)[0] == status, limit
-        seconds[limit] = round(time.monotonic() - start, 3)
+        seconds[limit] = time.monotonic() - start
+        print(f"{limit}: {seconds[limit]:.3f} s, and {host_cost([tokenizer])[0] - work_before:.3f} s on a core")
     queued.end(), running.end()
-    print(seconds)
     assert max(seconds.values()) < 1
