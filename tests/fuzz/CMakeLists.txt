@@ -1,7 +1,7 @@
 # Every build compiles the targets, for the linters. Only one made with SLUICE_FUZZ has libFuzzer to link them to.
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(fuzz_targets OBJECT ${sources})
-target_link_libraries(fuzz_targets PUBLIC sluice_launch sluice_bench)
+target_link_libraries(fuzz_targets PUBLIC sluice_launch sluice_bench sluice_terminal)
 
 if(SLUICE_FUZZ)
     # No target runs the kernels, which Clang takes minutes to instrument.

@@ -32,6 +32,7 @@ TARGETS = {
     "expert_tuning": (500, None),
     "structural_tag": (500, None),
     "dataset": (500, None),
+    "batch": (300, "terminal/batch"),
     "hub": (1000, None),
     "events": (1000, None),
     "outputs": (1000, None),

@@ -37,6 +37,7 @@ static const struct Target {
     {"--target=expert_tuning", fuzz_expert_tuning, true},
     {"--target=structural_tag", fuzz_structural_tag, true},
     {"--target=dataset", fuzz_dataset, true},
+    {"--target=batch", fuzz_batch, true},
     {"--target=hub", fuzz_hub, true},
     {"--target=events", fuzz_events, true},
     {"--target=outputs", fuzz_outputs, false},

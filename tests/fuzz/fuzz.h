@@ -22,6 +22,7 @@ void fuzz_token_map(Text input);
 void fuzz_expert_tuning(Text input);
 void fuzz_structural_tag(Text input);
 void fuzz_dataset(Text input);
+void fuzz_batch(Text input);
 void fuzz_hub(Text input);
 void fuzz_events(Text input);
 void fuzz_outputs(Text input);

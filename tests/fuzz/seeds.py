@@ -241,6 +241,12 @@ TOKEN_MAPS = [
     torch_file(pickled=b"\x80\2ctorch\nLongStorage\nX\1\0\0\0aK\3K\1K\2K\1.", storage=bytes(24)),
 ]
 EXCHANGE = {"conversations": [{"value": "q"}, {"value": "a"}]}
+BATCH_LINE = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "a", "stream": True}}
+LEFT_BY_A_BATCH = [
+    "",
+    '{"id":"batch_req_',
+    {"id": "batch_req_0", "custom_id": "a", "response": None, "error": {"line": 1}},
+]
 TILES = {"tokens": 16, "gate_up_stages": 4, "down_stages": 3}
 TAG = {"structures": [{"begin": "<f>", "schema": SCHEMA, "end": "</f>"}], "triggers": ["<f"], "at_least_one": True}
 HUB_FILES = [
@@ -276,6 +282,7 @@ SEEDS = {
     "expert_tuning": [parts({"1": TILES, "64": TILES})],
     "structural_tag": [parts(TAG)],
     "dataset": [parts([EXCHANGE]), parts(EXCHANGE) + b"\r\n\n" + parts(EXCHANGE)],
+    "batch": [parts(left, BATCH_LINE, BATCH_LINE, BATCH_LINE | {"custom_id": "b"}) for left in LEFT_BY_A_BATCH],
     "hub": [parts({"sha": "0" * 40}, HUB_FILES, HUB_FILES[:1])],
     "events": [parts(*events) for events in STREAMS],
     "outputs": [
