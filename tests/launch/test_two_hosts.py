@@ -121,3 +121,20 @@ def test_pulled_cable_ends_both_hosts(hosts, deployment):
     assert deployment.wait_gone() == [1, 1]
     stream.join()
     assert stream.was_told_of_failure(), stream.events
+
+
+def test_a_name_that_is_loopback_on_node_0_only(hosts, deployment, single_host_answer):
+    """As a host's own name often is. Sluice takes 127.1 for a name, and every resolver makes it 127.0.0.1."""
+    for rank, leader in enumerate(["127.1", hosts[0].address]):
+        deployment.add_node(rank, "--tp", 4, host=leader, prefix=hosts[rank].prefix, port=30000)
+    deployment.front.wait_ready()
+    assert_two_hosts_give(single_host_answer(4), deployment, hosts, 1)
+
+
+def test_an_ipv6_address_on_a_host_that_has_none(hosts, deployment):
+    ip(f"-n {hosts[0].name} -6 address flush dev lo")
+    flags = ("--tp", 2, "--dist-timeout", 1)
+    nodes = [deployment.add_node(rank, *flags, host="[::1]", prefix=hosts[0].prefix) for rank in range(2)]
+    assert [node.wait() for node in nodes] == [1, 1]
+    assert f"Cannot listen on port {deployment.dist_port} of ::1" in nodes[0].log
+    assert f"Node 0 did not answer at [::1]:{deployment.dist_port}" in nodes[1].log
