@@ -126,10 +126,13 @@ static void fill_masks_below(const GuessMasks *tree, int32_t parent, size_t word
 {
     Matcher *matcher = tree->matcher;
     for (int32_t node = parent + 1; node < tree->node_count; node++) {
-        if (tree->nodes[node].parent != parent)
+        /* The mask is quicker to ask than XGrammar, which also logs each token without text that it is offered. */
+        int32_t token = tree->nodes[node].token;
+        if (tree->nodes[node].parent != parent || token < 0 || token >= matcher->vocabulary_size ||
+            !has_bit(tree->masks + parent * words, token))
             continue;
         Matcher before = *matcher;
-        if (matcher_accept(matcher, tree->nodes[node].token) && !matcher_is_finished(matcher)) {
+        if (matcher_accept(matcher, token) && !matcher_is_finished(matcher)) {
             matcher_fill_mask(matcher, tree->masks + node * words);
             fill_masks_below(tree, node, words);
         }

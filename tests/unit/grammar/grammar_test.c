@@ -12,7 +12,7 @@
 
 #include "common/file.h"
 #include "common/memory.h"
-#include "tp_worker/grammar/grammar.h"
+#include "tp_worker/grammar/guess_masks.h"
 
 /* Ids below 128 are ASCII. The model has more ids than the tokenizer has tokens. */
 enum {
@@ -202,6 +202,35 @@ static void test_masks_are_exact_and_each_matcher_has_its_own(void **state)
     }
 }
 
+static void test_guesses_get_the_masks_of_their_paths_and_log_nothing(void **state)
+{
+    enum {
+        TOKEN_WITHOUT_TEXT = VOCABULARY_SIZE - 1,
+    };
+    static const GuessNode nodes[] = {{0, -1}, {'a', 0}, {TOKEN_WITHOUT_TEXT, 0}, {'x', 1}, {'b', 1}, {'c', 4}};
+    static const int32_t only_allowed[COUNT_OF(nodes)] = {'a', 'b', -1, -1, 'c', -1};
+    Fixture *fixture = *state;
+    Matcher *matcher = start(fixture, spec_of(GRAMMAR_REGEX, "abc"));
+    uint32_t masks[COUNT_OF(nodes)][MASK_WORDS];
+    grammars_fill_masks(fixture->grammars, &matcher, (uint32_t *[]){masks[0]}, 1);
+
+    FILE *log = tmpfile();
+    assert_non_null(log);
+    int original = dup(STDERR_FILENO);
+    dup2(fileno(log), STDERR_FILENO);
+    grammars_fill_guess_masks(fixture->grammars, &(GuessMasks){matcher, nodes, COUNT_OF(nodes), (uint32_t *)masks}, 1);
+    dup2(original, STDERR_FILENO);
+    close(original);
+    assert_int_equal(lseek(fileno(log), 0, SEEK_END), 0);
+    fclose(log);
+
+    for (size_t node = 0; node < COUNT_OF(nodes); node++)
+        for (int32_t token = 0; token < VOCABULARY_SIZE; token++)
+            assert_int_equal(masks[node][token / 32] >> token % 32 & 1, token == only_allowed[node]);
+    assert_true(accepts(fixture, matcher, "abc"));
+    matcher_destroy(matcher);
+}
+
 static void test_a_text_that_cannot_grow_finishes_without_a_stop_token(void **state)
 {
     Fixture *fixture = *state;
@@ -388,6 +417,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(test_each_kind_binds_the_text),
         TEST(test_masks_are_exact_and_each_matcher_has_its_own),
+        TEST(test_guesses_get_the_masks_of_their_paths_and_log_nothing),
         TEST(test_a_text_that_cannot_grow_finishes_without_a_stop_token),
         TEST(test_the_grammar_waits_for_its_starting_token),
         TEST(test_control_tokens_are_text_only_where_the_grammar_spells_them),
