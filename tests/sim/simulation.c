@@ -84,6 +84,9 @@ static void record_step(Simulation *simulation, int32_t shard, const Pb__Step *s
         simulation->header = step->header ? message_copy(&simulation->header_arena, &step->header->base) : NULL;
     }
     step_record_add(&seen->steps.items[seen->steps.count - 1], options, shard, step, simulation->header);
+    EXPECT(options->chunked_prefill_size <= 0 || simulation->setup.capacity.keeps_prompts_whole ||
+               step->n_tokens <= (size_t)MAX(options->chunked_prefill_size / options_shard_count(options), 1),
+           "a step has more prompt rows than --chunked-prefill-size");
 
     uint64_t in_flight = seen->steps.count - steps_reported_by_all(simulation);
     seen->deepest_flight = MAX(seen->deepest_flight, in_flight);

@@ -1,6 +1,5 @@
 #include "tests/sim/step_record.h"
 
-#include "common/arithmetic.h"
 #include "common/speculation.h"
 #include "tests/unit/expect.h"
 
@@ -53,7 +52,4 @@ void step_record_add(StepRecord *record, const Options *options, int32_t shard, 
     record->is_split = step->header && step->header->n_shard_rows > (size_t)shard_count;
     record->is_captured = step->header && step->header->is_captured;
     EXPECT(record->idle_shards < shard_count, "a step is empty");
-    EXPECT(options->chunked_prefill_size <= 0 ||
-               step->n_tokens <= (size_t)MAX(options->chunked_prefill_size / shard_count, 1),
-           "a step has more prompt rows than --chunked-prefill-size");
 }

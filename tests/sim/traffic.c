@@ -82,7 +82,6 @@ void traffic_choose_model(Random *random, Setup *setup)
             choice == 0 || setup->capacity.window_tokens || setup->rank_count > 1 ? MEDIA_IMAGES : MEDIA_AUDIO;
     } else if (choice == 2 && !setup->capacity.window_tokens) {
         setup->capacity.keeps_prompts_whole = true;
-        options->chunked_prefill_size = 0;
     }
 }
 
