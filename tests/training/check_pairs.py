@@ -8,10 +8,15 @@ import functools
 import itertools
 import os
 import random
+import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from disaggregation.cluster import Cluster, metric, processes_of, wait_for_peers
+from encoders import tiny
+from encoders.support import data_url, noise_picture, picture_file, score, sound_file
+from encoders.test_whisper import SPAN, sound
 from models.conftest import checkpoint, draft
 from models.reference import generate
 from models.test_drafts import CHAIN, TREE
@@ -135,3 +140,34 @@ def test_features_together(case, checkpoint, draft, adapters):
         assert_same(ask(front, case), expected, OUTPUT_FIELDS)
         assert not case["split"] or metric(front, "kv_transfers_total") > 0
         wait_until(lambda: not any(metric(server, "num_used_tokens") for server in servers), "all pages to be free")
+
+
+def write_bert(folder):
+    tiny.write_text_encoder(folder, "bert")
+    tiny.write_modules(folder, {"pooling_mode": "mean"})
+
+
+PICTURE = data_url(picture_file(noise_picture(20, 20)))
+SPEECH = {"input_ids": [tiny.FIRST_ADDED, 300], "audio_data": data_url(sound_file(sound(1))), "logprob_start_len": SPAN}
+ENCODERS = {
+    "bert": (write_bert, lambda server: order(server, "/encode", text="the sea")["embedding"]),
+    "idefics3": (tiny.write_idefics3, lambda server: score(server, text="a <image>", image_data=PICTURE)[:2]),
+    "whisper": (tiny.write_whisper, lambda server: score(server, **SPEECH)[:2]),
+}
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_an_encoder_outlasts_an_update_a_release_and_a_crash(kind, start, tmp_path):
+    write, answer = ENCODERS[kind]
+    new = tmp_path / "new"
+    new.mkdir()
+    write(new)
+    old = shutil.copytree(new, tmp_path / "old")
+    save_file({name: t.flip(0) for name, t in load_file(new / "model.safetensors").items()}, old / "model.safetensors")
+    server, expected = start(old, "--enable-memory-saver"), answer(start(new))
+    assert answer(server) != expected
+    assert update(server, new).json()["success"]
+    assert answer(server) == expected
+    for case in ({"release": True, "crash": False}, {"release": False, "crash": True}):
+        disturb([server], case)
+        assert answer(server) == expected
