@@ -18,7 +18,9 @@ static uint64_t read_prompt(Yield *yield, const JobSpec *spec)
 {
     uint64_t context = 0;
     for (int32_t position = 0; position < spec->prompt_tokens; position++) {
-        if (spec->first_scored_position && position >= spec->first_scored_position)
+        /* A score comes from the row before its token, and attended positions have no rows. */
+        bool follows_row = !spec->media.is_attended || position > spec->media.token_count;
+        if (spec->first_scored_position && position >= spec->first_scored_position && follows_row)
             add_score(yield, spec, context, position, spec->prompt[position]);
         int32_t input = toy_input(spec->media, position, spec->prompt[position]);
         context = toy_attend(context, toy_kv(spec, spec->weights, context, input));

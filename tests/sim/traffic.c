@@ -117,11 +117,8 @@ static void choose_extras(Random *random, JobSpec *spec)
         spec->hidden_states = random_between(random, PB__SCORING__HIDDEN_STATES__LAST, PB__SCORING__HIDDEN_STATES__ALL);
     if (random_one_in(random, 6))
         spec->min_new_tokens = random_between(random, 0, spec->max_new_tokens);
-    /* Attended positions have no rows, and so yield nothing. */
-    if (spec->media.is_attended) {
-        spec->first_scored_position += spec->first_scored_position ? spec->media.token_count : 0;
+    if (spec->media.is_attended)
         spec->hidden_states = PB__SCORING__HIDDEN_STATES__NONE;
-    }
 }
 
 /* Copies the start of an earlier job's prompt and output, as the next turn of a conversation would. */
