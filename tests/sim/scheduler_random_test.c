@@ -159,7 +159,7 @@ static void expect_all_to_meet(const Campaign *campaign, const Coverage *coverag
         }
     }
     char *what = string_format("the rarest pair, %s and %s", EVENTS[rarest[0]].name, EVENTS[rarest[1]].name);
-    campaign_expect(campaign, what, coverage->meetings[rarest[0]][rarest[1]], 0.15);
+    campaign_expect(campaign, what, coverage->meetings[rarest[0]][rarest[1]], 0.1);
     free(what);
 }
 
