@@ -90,7 +90,8 @@ def test_deepseek_v3_fits_sixteen_large_gpus(deepseek):
     assert [row[:2] for row in ranks] == [[rank, rank] for rank in range(16)]
 
     def fp8(rows, columns):
-        return rows * (columns + 16 * math.ceil(columns / 128 / 4))
+        alignment = 128 if columns >= 2048 else 16
+        return rows * alignment * math.ceil((columns + 4 * columns / 128) / alignment)
 
     attention = fp8(1536 + 576, 7168) + fp8(128 * 192, 1536) + 2 * 512 * 128 * 256 + fp8(7168, 128 * 128)
     replicated = 61 * attention + 2 * (58 * 256 + 2 * 129280) * 7168

@@ -49,7 +49,7 @@ static void record_layer(Decoder *decoder, const Buffers *b, const DecoderLayer 
         {OP_LINEAR, "qkv", .linear = {b->normed, tensor_of(layer->qkv), tensor_of(layer->qkv_bias), .out = b->qkv}},
         {OP_ATTENTION, "attention",
          .attention = {decoder->spec, b->qkv, tensor_of(layer->query_norm), tensor_of(layer->key_norm), EPSILON,
-                       b->angles, tensor_of(layer->kv), b->attended}},
+                       b->angles, tensor_of(layer->kv), .out = b->attended}},
         {OP_LINEAR, "output",
          .linear = {.in.values = b->attended,
                     .weight = tensor_of(layer->output),

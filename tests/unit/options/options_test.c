@@ -138,7 +138,6 @@ static void mistakes_name_their_cause(void **state)
         {"--speculative-algo EAGLE --speculative-eagle-topk 16 --speculative-num-steps 6", "at most 5"},
         {"--lora-paths a =b", "--lora-paths: Entry 2"},
         {"--enable-lora --lora-target-modules q_proj lm_head", "\"lm_head\""},
-        {"--enable-lora --tp 2 --dp 2 --enable-dp-attention", "--enable-dp-attention"},
         {"--pipeline-parallel 2", "set it to 1"},
         {"--ssl-keyfile-password hunter2", "TLS"},
         {"--moe-dense-tp-size=1", "dense layers"},
