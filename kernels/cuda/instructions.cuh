@@ -220,15 +220,6 @@ __device__ inline void fence_async_proxy()
 constexpr uint64_t EVICT_NORMAL = 0x1000000000000000;
 constexpr uint64_t EVICT_FIRST = 0x12f0000000000000;
 
-/* Addresses and `bytes` are multiples of 16. */
-__device__ inline void copy_bulk(void *shared, const void *global, uint32_t bytes, Barrier &arrival, uint64_t policy)
-{
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-                 "[%3], %4;" ::"r"(shared_address(shared)),
-                 "l"(global), "r"(bytes), "r"(shared_address(&arrival)), "l"(policy)
-                 : "memory");
-}
-
 /* A tile is TILE_COLUMNS 16-bit values wide, and lands in shared memory (1024-byte aligned) with the 128-byte swizzle:
  * the 16-byte piece p of row r is at r * 128 + (p ^ r % 8) * 16. What lies outside the matrix reads as zero. */
 constexpr int TILE_COLUMNS = 64;
