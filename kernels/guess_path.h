@@ -57,7 +57,7 @@ SAMPLING_FUNCTION uint64_t path_accepted(const GuessNode *nodes, const LogitResu
 {
     uint64_t path = 1;
     for (int32_t node = 1, last = 0; node < node_count; node++) {
-        if (nodes[node].parent == last && nodes[node].token == drawn[last].token && drawn[node].token != TOKEN_NONE) {
+        if (nodes[node].parent == last && nodes[node].token == drawn[last].token && drawn[node].token != TOKEN_FAILED) {
             path |= path_bit(node);
             last = node;
         }

@@ -271,7 +271,7 @@ SAMPLING_FUNCTION void guess_accept(const GuessWork *work, int32_t logit_row)
         batch->kv_tokens[batch_kv_index(batch, slot, tree->root_position + depth)] =
             nodes[path_node(tree->accepted, depth)].token;
     int32_t last_token = work->results[logit_row + path_node(tree->accepted, length - 1)].token;
-    batch->slot_token[slot] = last_token == TOKEN_NONE ? 0 : last_token;
+    batch->slot_token[slot] = last_token == TOKEN_FAILED ? 0 : last_token;
     batch->slot_length[slot] = tree->root_position + length;
     work->table.slot_guesser[slot] = 0;
 }

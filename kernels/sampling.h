@@ -16,8 +16,8 @@
 #include <stdint.h>
 
 enum {
-    TOKEN_DRAW = -1, /* in LogitRow.token */
-    TOKEN_NONE = -2, /* in LogitResult.token: no logit was finite. The slot table gets token 0. */
+    TOKEN_DRAW = -1,   /* in LogitRow.token */
+    TOKEN_FAILED = -2, /* in LogitResult.token: no logit was finite. The slot table gets token 0. */
 };
 
 typedef struct {

@@ -144,7 +144,7 @@ static LogitResult sample_row(const Sampler *sampler, int32_t *counts)
 
     LogitResult result = {.token = row->token};
     if (row->token == TOKEN_DRAW) {
-        result.token = any_finite ? draw(sampler, total_mass) : TOKEN_NONE;
+        result.token = any_finite ? draw(sampler, total_mass) : TOKEN_FAILED;
         sampler->batch->slot_token[row->slot] = any_finite ? result.token : 0;
     }
     if (row->scored) {

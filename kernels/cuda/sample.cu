@@ -124,7 +124,7 @@ static __device__ void commit(const SampleArguments &a, int index, const LogitRo
         a.pass.results[index] = {request.token, 0};
         return;
     }
-    a.pass.results[index] = {best ? token_of(best) : TOKEN_NONE, 0};
+    a.pass.results[index] = {best ? token_of(best) : TOKEN_FAILED, 0};
     a.batch.slot_token[request.slot] = best ? token_of(best) : 0;
 }
 
@@ -303,7 +303,7 @@ static __global__ void __launch_bounds__(ROW_THREADS) score_kernel(SampleArgumen
     TokenValue *scores = a.pass.scores + request.first_score;
     LogitResult &result = a.pass.results[blockIdx.x];
     if (threadIdx.x == 0)
-        result.logprob = result.token == TOKEN_NONE ? -INFINITY : score(result.token).value;
+        result.logprob = result.token == TOKEN_FAILED ? -INFINITY : score(result.token).value;
     for (int i = threadIdx.x; i < request.chosen_count; i += ROW_THREADS)
         scores[request.top_count + i] = score(a.pass.chosen_tokens[request.first_chosen + i]);
     if (request.top_count == 0)

@@ -303,8 +303,8 @@ static bool check_token(const Head *head, int32_t slot, int32_t slot_token)
     const Distribution *expected = &subject->expected;
     const LogitRow *row = &head->rows[slot];
     int32_t token = head->results[slot].token;
-    int32_t wanted = row->token >= 0 ? row->token : expected->possibly_kept ? expected->ranked[0].token : TOKEN_NONE;
-    bool is_random = row->token == TOKEN_DRAW && row->temperature > 0 && wanted != TOKEN_NONE;
+    int32_t wanted = row->token >= 0 ? row->token : expected->possibly_kept ? expected->ranked[0].token : TOKEN_FAILED;
+    bool is_random = row->token == TOKEN_DRAW && row->temperature > 0 && wanted != TOKEN_FAILED;
     bool is_right =
         is_random ? token >= 0 && token < head->vocabulary_size && is_best_draw(expected, row->seed, token, &wanted)
                   : token == wanted;

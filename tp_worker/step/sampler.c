@@ -155,7 +155,7 @@ bool sampler_accept(Sampler *sampler, int32_t token)
 {
     if (sampler->failure)
         return false;
-    if (token == TOKEN_NONE)
+    if (token == TOKEN_FAILED)
         sampler->failure = string_copy("No token could be drawn: every logit was masked, infinite or not a number.");
     else if (sampler->matcher && !matcher_accept(sampler->matcher, token))
         sampler->failure = string_format("The grammar does not accept the token that was drawn (%d).", token);

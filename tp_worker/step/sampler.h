@@ -45,5 +45,5 @@ void sampler_release(Sampler *sampler);
 /* For the token that is drawn from the row at `position`. */
 Biases sampler_biases(const Sampler *sampler, int32_t position);
 
-/* Takes note of a drawn token, or of TOKEN_NONE. Returns whether it completes the grammar. */
+/* Takes note of a drawn token, or of TOKEN_FAILED. Returns whether it completes the grammar. */
 bool sampler_accept(Sampler *sampler, int32_t token);
