@@ -44,8 +44,9 @@ def servers(request, device):
 
         def start(*flags, model=None, wait=True, **options):
             model = model or request.getfixturevalue("smollm2")
-            # One thread, so that tests can run side by side. A later flag overrides an earlier one.
-            defaults = ("--model-path", model, "--device", device, "--cpu-threads", 1)
+            # A small share of the device, so that servers can run side by side. A later flag overrides an earlier one.
+            share = ("--cpu-threads", 1) if device == "cpu" else ("--max-total-tokens", 65536)
+            defaults = ("--model-path", model, "--device", device, *share)
             server = running.enter_context(Server(*defaults, *flags, **options))
             return server.wait_ready() if wait else server
 
