@@ -10,6 +10,13 @@ import pytest
 from support.server import Server
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_FILES = (
+    "config.json",
+    "generation_config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 
 def pytest_addoption(parser):
@@ -32,11 +39,10 @@ def smollm2():
     """The folder of SmolLM2-135M-Instruct. $SLUICE_SMOLLM2 names a copy, for a host without a network."""
     if copy := os.environ.get("SLUICE_SMOLLM2"):
         return Path(copy)
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(
-        snapshot_download(SMOLLM2, allow_patterns=["config.json", "*_config.json", "tokenizer.json", "*.safetensors"])
-    )
+    [folder] = {Path(hf_hub_download(SMOLLM2, name)).parent for name in SMOLLM2_FILES}
+    return folder
 
 
 def servers(request, device):
