@@ -12,6 +12,7 @@ enum {
     LOW_RANK_PARTS_MAX = 3,
     LOW_RANK_TILE_ROWS = 8,
     LOW_RANK_PLAN_COLUMNS = 1 + LOW_RANK_TILE_ROWS,
+    LOW_RANK_SLICE_INPUTS = 1024,
     NO_ADAPTER = -1,
 };
 
@@ -22,6 +23,12 @@ typedef struct {
 } LowRankHeader;
 
 #define LOW_RANK_PADDED(count) (((count) + LOW_RANK_MULTIPLE - 1) / LOW_RANK_MULTIPLE * LOW_RANK_MULTIPLE)
+
+/* A backend may take each slice of the inputs down to the rank apart. */
+static inline int32_t low_rank_slices(int32_t inputs)
+{
+    return (inputs + LOW_RANK_SLICE_INPUTS - 1) / LOW_RANK_SLICE_INPUTS;
+}
 
 /* The values that follow the header. */
 static inline size_t low_rank_value_count(int32_t rank, int32_t inputs, int32_t outputs)

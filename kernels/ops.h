@@ -110,7 +110,7 @@ typedef struct {
     const Tensor *in; /* finished, and a multiple of 8 wide */
     LowRankPart parts[LOW_RANK_PARTS_MAX];
     int32_t part_count;
-    const Tensor *narrow; /* f32 [rows][part_count * the largest rank], to work in */
+    const Tensor *narrow; /* f32 [rows][part_count * low_rank_slices() * the largest rank], to work in */
     const Tensor *sums;
     LinearEpilogue epilogue;
     const Tensor *out;

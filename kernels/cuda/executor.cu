@@ -63,6 +63,8 @@ static bool admit(Executor &executor, const BackendConfig &config, const Op &op,
     case OP_LINEAR:
         raise_to(needs.scratch_bytes, linear_scratch_bytes(executor.context, op.linear));
         return linear_supports(executor.context, op.linear, error);
+    case OP_LOW_RANK:
+        return low_rank_supports(op.low_rank, error);
     case OP_EXPERTS:
         raise_to(needs.scratch_bytes, experts_scratch_bytes(op.experts));
         return (executor.experts || (executor.experts = experts_create(executor.context, error))) &&
@@ -117,11 +119,13 @@ bool executor_prepare(Executor &executor, const BackendConfig &config, OpList fo
 static bool attend(Executor &executor, const Context &context, const Op &op, const Launch &step, void *workspace,
                    Error *error)
 {
-    const bool may_branch = executor.has_trees && step.shape.has_long && op.kind != OP_PLAN_ATTENTION;
-    return (!may_branch || save_tree_queries(context, op, step, executor.tree_workspace, error)) &&
-           run_attention(op.is_draft ? executor.draft_attention : executor.attention, context, op, step,
-                         op.is_draft ? executor.draft_attention_workspace : workspace, executor.linear, error) &&
-           (!may_branch || run_tree_attention(context, op, step, executor.tree_workspace, error));
+    const Attention &attention = op.is_draft ? executor.draft_attention : executor.attention;
+    const bool mends_trees = executor.has_trees && step.shape.has_long && op.kind != OP_PLAN_ATTENTION &&
+                             !attention.plain.prefill->follows_paths;
+    return (!mends_trees || save_tree_queries(context, op, step, executor.tree_workspace, error)) &&
+           run_attention(attention, context, op, step, op.is_draft ? executor.draft_attention_workspace : workspace,
+                         executor.linear, error) &&
+           (!mends_trees || run_tree_attention(context, op, step, executor.tree_workspace, error));
 }
 
 static bool run_op(Executor &executor, const Context &context, const Op &op, const Launch &step,

@@ -1,4 +1,4 @@
-/* OP_GUESS and OP_COPY_ROWS. Most stages write Batch arrays, so no kernel here lets the next one start early. */
+/* OP_GUESS and OP_COPY_ROWS. The stages that may write Batch arrays do not let the next kernel start early. */
 #include "kernels/cuda/guess.cuh"
 
 #include "kernels/cuda/instructions.cuh"
@@ -57,34 +57,55 @@ __device__ Rank rank_of(float value, int column)
     return Rank(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~uint32_t(column);
 }
 
-/* A block for each row. Each choice is the best of what ranks below the one before it. */
+__device__ float value_of(Rank rank)
+{
+    const uint32_t bits = rank >> 32;
+    return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
+}
+
+/* A block for each row. Each thread offers the best of its own columns, and finds its next best once that is taken. */
 __global__ void __launch_bounds__(SCAN_THREADS) choose(const GuessWork work, float *all_logits, size_t stride, int size)
 {
+    let_next_start();
     wait_for_previous();
     float *values = all_logits + blockIdx.x * stride;
-    const GuessDraw draw = guess_draw(&work, blockIdx.x);
-    for (int column = threadIdx.x; column < size; column += SCAN_THREADS) {
-        float value = values[column] / draw.temperature;
-        if (draw.is_random)
-            value += sampling_noise(draw.stream, guess_token_of(&work.table, column));
-        values[column] = isnan(value) ? -INFINITY : value;
-    }
+    auto for_own_columns = [&](auto visit) {
+        constexpr int AT_ONCE = 16;
+        for (int first = threadIdx.x; first < size; first += AT_ONCE * SCAN_THREADS) {
+            float loaded[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                loaded[i] = values[min(first + i * SCAN_THREADS, size - 1)];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++)
+                if (first + i * SCAN_THREADS < size)
+                    visit(first + i * SCAN_THREADS, isnan(loaded[i]) ? -INFINITY : loaded[i]);
+        }
+    };
+    if (const GuessDraw draw = guess_draw(&work, blockIdx.x); draw.is_random)
+        for (int column = threadIdx.x; column < size; column += SCAN_THREADS)
+            values[column] =
+                values[column] / draw.temperature + sampling_noise(draw.stream, guess_token_of(&work.table, column));
+    __syncthreads();
 
     const int count = work.table.branches;
-    Rank previous = ~Rank(0);
+    Rank own = ~Rank(0), taken = own;
     float log_total = 0;
     for (int i = 0; i < count; i++) {
-        Rank best = 0;
-        for (int column = threadIdx.x; column < size; column += SCAN_THREADS)
-            if (const Rank rank = rank_of(values[column], column); rank < previous)
-                best = max(best, rank);
-        previous = block_best(best);
-        const int column = previous ? int(~uint32_t(previous)) : 0;
-        const float value = previous ? values[column] : -INFINITY;
+        if (own == taken) {
+            own = 0;
+            for_own_columns([&](int column, float value) {
+                if (const Rank rank = rank_of(value, column); rank < taken)
+                    own = max(own, rank);
+            });
+        }
+        taken = block_best(own);
+        const int column = taken ? int(~uint32_t(taken)) : 0;
+        const float value = taken ? value_of(taken) : -INFINITY;
         if (i == 0) {
             float mass = 0;
-            for (int other = threadIdx.x; count > 1 && other < size; other += SCAN_THREADS)
-                mass += expf(values[other] - value);
+            if (count > 1)
+                for_own_columns([&](int, float other) { mass += __expf(other - value); });
             log_total = count > 1 ? value + logf(block_sum(mass)) : value;
         }
         if (threadIdx.x == 0)
@@ -96,6 +117,7 @@ __global__ void __launch_bounds__(SCAN_THREADS) choose(const GuessWork work, flo
 /* A thread for each word of an entry, and a row of blocks for each guesser. */
 __global__ void move_kv(const GuessWork work, uint32_t *pool, size_t page_words, int entry_words)
 {
+    let_next_start();
     wait_for_previous();
     const int word = blockIdx.x * COPY_THREADS + threadIdx.x;
     if (word < page_words / work.target.limits.page_tokens)
@@ -105,6 +127,7 @@ __global__ void move_kv(const GuessWork work, uint32_t *pool, size_t page_words,
 template <typename From, typename To>
 __global__ void copy_rows(const From *in, int width, To *out, size_t out_width, const GuessTable table, RowOrder order)
 {
+    let_next_start();
     wait_for_previous();
     const int from = copy_rows_from(&table, order, blockIdx.x), to = copy_rows_to(&table, order, blockIdx.x);
     const int column = blockIdx.y * COPY_THREADS + threadIdx.x;

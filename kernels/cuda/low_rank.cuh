@@ -3,5 +3,6 @@
 
 #include "kernels/cuda/context.cuh"
 
+bool low_rank_supports(const LowRankOp &op, Error *error);
 bool run_plan_adapters(const Context &context, const PlanAdaptersOp &op, const Launch &step, Error *error);
 bool run_low_rank(const Context &context, const LowRankOp &op, int rows, Error *error);

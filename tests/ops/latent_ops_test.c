@@ -33,6 +33,8 @@ static const Model models[] = {
     {DTYPE_F32, 3, 16, {32, 16, 8}, 4, QUICK, .chosen_count = 70},
     {DTYPE_BF16, 2, 16, {32, 16, 8}, 16, STACKED, .mask = MASK_SPANS},
     {DTYPE_BF16, 72, 64, {512, 128, 128}, 64, FAR_PAGES | NAMED | GPU_ONLY | QUICK, .chosen_count = 300},
+    {DTYPE_F16, 16, 64, {512, 128, 128}, 64, STACKED | GPU_ONLY, .chosen_count = 128},
+    {DTYPE_BF16, 16, 64, {512, 128, 128}, 64, GPU_ONLY, .chosen_count = 100, .kv_dtype = DTYPE_E4M3},
     {DTYPE_BF16, 2, 8, {40, 16, 8}, 16, STACKED, .kv_dtype = DTYPE_E4M3},
     {DTYPE_BF16, 16, 64, {512, 128, 128}, 64, NAMED | GPU_ONLY | QUICK, .kv_dtype = DTYPE_E4M3},
     {DTYPE_F16, 16, 64, {512, 128, 128}, 64, GPU_ONLY, .kv_dtype = DTYPE_E5M2},

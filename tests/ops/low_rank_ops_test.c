@@ -85,11 +85,12 @@ static void set_up(Fixture *f, const Device *device, DType dtype, const Case *sh
                    .in = rig_array(rig, type, ROWS, shape->inputs),
                    .sums = rig_array(rig, type, ROWS, shape->width),
                    .out = shape->epilogue == LINEAR_SWIGLU ? rig_array(rig, type, ROWS, shape->width / 2) : NULL};
+    int32_t narrow_columns = shape->part_count * low_rank_slices(shape->inputs) * RANK_MAX;
     LowRankOp op = {.plan = tensor_of(rig_array(rig, DTYPE_F32, ROWS, LOW_RANK_PLAN_COLUMNS)),
                     .adapter_slots = ADAPTERS,
                     .in = tensor_of(f->in),
                     .part_count = shape->part_count,
-                    .narrow = tensor_of(rig_array(rig, DTYPE_F32, ROWS, shape->part_count * RANK_MAX)),
+                    .narrow = tensor_of(rig_array(rig, DTYPE_F32, ROWS, narrow_columns)),
                     .sums = tensor_of(f->sums),
                     .epilogue = shape->epilogue,
                     .out = tensor_of(f->out)};

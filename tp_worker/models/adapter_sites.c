@@ -82,7 +82,8 @@ bool adapter_sites_record(AdapterSites *sites, Manifest *manifest, Program *prog
         linear->epilogue = LINEAR_STORE;
     }
     op.sums = linear->out;
-    op.narrow = program_activation(program, DTYPE_F32, op.part_count * sites->limits.rank_max);
+    op.narrow = program_activation(program, DTYPE_F32,
+                                   op.part_count * low_rank_slices(op.in->columns) * sites->limits.rank_max);
     program_add(program, product);
     program_add(program, (Op){OP_LOW_RANK, product.label, .low_rank = op});
     return true;

@@ -19,4 +19,5 @@ struct AttentionBackend {
     bool (*run)(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error);
     bool (*run_latent)(const Context &context, const LatentAttentionOp &op, const Launch &step, void *workspace,
                        Linear *linear, Error *error) = nullptr;
+    bool follows_paths = false; /* in trees of guesses; or else tree.cuh makes up for it */
 };

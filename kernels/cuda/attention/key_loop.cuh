@@ -68,6 +68,20 @@ struct KeyBuffers {
     }
 };
 
+/* Two pages, by the rows at which they begin in `pool`. */
+template <int WIDTH>
+__device__ inline void copy_key_tile(SharedTile<KEY_TILE, WIDTH> &to, const CUtensorMap &pool, int first_row,
+                                     int second_row, Barrier &arrival)
+{
+    arrival.arrive_expecting(sizeof(to));
+#pragma unroll
+    for (int half = 0; half < 2; half++)
+#pragma unroll
+        for (int band = 0; band < to.BANDS; band++)
+            copy_tile(to.bands[band][half * PAGE_TOKENS], pool, half ? second_row : first_row, band * TILE_COLUMNS,
+                      arrival, EVICT_NORMAL);
+}
+
 struct KeyRange {
     int first;
     int end;
@@ -91,11 +105,11 @@ struct KeyLoop {
             pass_turn();
     }
 
-    /* `visible(half, key)` is how many keys from `key` on this lane's row attends to. `after_scores()` is called when
-     * the queries have been read for the last time. */
-    template <typename Visible, typename AfterScores>
+    /* `adjust(scores, key, is_masked)` is called with each tile's scores from `key` on, and hides what a row does not
+     * see. `after_scores()` is called when the queries have been read for the last time. */
+    template <typename Adjust, typename AfterScores>
     __device__ void run(Fragments<VALUE_WIDTH> &totals, Softmax &softmax, SharedTile<ROWS, KEY_WIDTH> &query_tile,
-                        KeyRange range, unsigned &use, Visible visible, AfterScores after_scores) const
+                        KeyRange range, unsigned &use, Adjust adjust, AfterScores after_scores) const
     {
         const uint64_t queries = wgmma_operand(query_tile.bands[0][number * CONSUMER_ROWS]);
         const int last_unmasked_key = min(range.first_hidden, range.end) - KEY_TILE;
@@ -106,8 +120,7 @@ struct KeyLoop {
         auto weigh = [&](auto masked, unsigned scored_use) {
             wgmma_pin(flat(scores));
             shared.key_barriers.release(scored_use);
-            if (masked)
-                mask_scores(scores, {visible(0, key), visible(1, key)});
+            adjust(scores, key, bool(masked));
             softmax.weigh(scores, scale);
         };
         shared.key_barriers.wait(use);

@@ -31,8 +31,9 @@ struct WarpAttention {
             load_matrices(queries[i], tile.piece(first_row + lane % 16, 2 * i + lane / 16));
     }
 
-    /* Each half's row sees the first `visible[half]` keys. The values that it does not see must be finite. */
-    __device__ void attend(Page &keys, Page &values, const int (&visible)[2], float scale)
+    /* `mask(scores)` hides keys, whose values must still be finite. */
+    template <typename Mask>
+    __device__ void attend(Page &keys, Page &values, float scale, Mask mask)
     {
         Fragments<PAGE_TOKENS> scores = {};
 #pragma unroll
@@ -45,8 +46,7 @@ struct WarpAttention {
                 mma_16x8x16<T>(scores[i], queries[piece / 2 + 1], key[2], key[3]);
             }
 
-        if (min(visible[0], visible[1]) < PAGE_TOKENS)
-            mask_scores(scores, visible);
+        mask(scores);
         softmax.weigh(scores, scale);
         softmax.correct(totals);
         uint32_t weights[PAGE_TOKENS / 16][4];
@@ -66,7 +66,7 @@ struct WarpAttention {
 
 template <typename T, int WIDTH>
 __device__ void attend_tile(Shared<WIDTH> &shared, const Layer<T> &layer, const Plan &plan, const int *page_table,
-                            const Tile &tile)
+                            const Trees &trees, const Tile &tile)
 {
     const uint64_t policy = read_again_policy();
     auto page_at = [&](int key) { return page_table[tile.table_index + min(key, tile.end_key - 1) / PAGE_TOKENS]; };
@@ -96,8 +96,10 @@ __device__ void attend_tile(Shared<WIDTH> &shared, const Layer<T> &layer, const 
         if (key + PAGE_TOKENS < tile.end_key)
             request_page(stage ^ 1, next_page);
         next_page = page_at(key + 2 * PAGE_TOKENS);
-        const int visible[] = {rows.visible_keys(tile, 0, key), rows.visible_keys(tile, 1, key)};
-        attention.attend(shared.keys[stage], shared.values[stage], visible, layer.scale);
+        attention.attend(shared.keys[stage], shared.values[stage], layer.scale, [&](Fragments<PAGE_TOKENS> &scores) {
+            if (key + PAGE_TOKENS > min(tile.first_position + 1 - trees.reach, tile.end_key))
+                rows.mask(scores, tile, trees, key);
+        });
         wait_for_requests<0>();
         __syncthreads();
     }
@@ -105,7 +107,7 @@ __device__ void attend_tile(Shared<WIDTH> &shared, const Layer<T> &layer, const 
 }
 
 template <typename T, int WIDTH>
-__global__ void __launch_bounds__(THREADS, 1) prefill(Layer<T> layer, Plan plan, const int *page_table)
+__global__ void __launch_bounds__(THREADS, 1) prefill(Layer<T> layer, Plan plan, const int *page_table, Trees trees)
 {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
@@ -116,7 +118,7 @@ __global__ void __launch_bounds__(THREADS, 1) prefill(Layer<T> layer, Plan plan,
     for (int index = blockIdx.x; index < tiles; index = shared.next_tile) {
         const Tile tile = plan.tiles[index];
         const int next_tile = threadIdx.x == 0 ? claim_tile(&plan.counts->claims, tiles) : 0;
-        attend_tile(shared, layer, plan, page_table, tile);
+        attend_tile(shared, layer, plan, page_table, trees, tile);
         if (threadIdx.x == 0)
             shared.next_tile = next_tile;
         __syncthreads();
@@ -136,6 +138,7 @@ bool run_prefill_ampere(const LayerStep &step, Error *error)
         using T = decltype(zero);
         const Layer<T> layer(step.op);
         const Grid grid = {dim3(step.plan.prefill_blocks), THREADS, sizeof(Shared<width>)};
-        return launch(step.context, prefill<T, width>, grid, error, layer, step.plan, step.batch.page_table);
+        return launch(step.context, prefill<T, width>, grid, error, layer, step.plan, step.batch.page_table,
+                      Trees(step));
     });
 }

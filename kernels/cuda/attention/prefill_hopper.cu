@@ -46,6 +46,7 @@ struct Arguments {
     Layer<T, Stored> layer;
     Plan plan;
     const int *page_table;
+    Trees trees;
     ByteFormat format;
 };
 
@@ -65,15 +66,8 @@ struct Producer {
 
     __device__ void copy_pages(SharedTile<KEY_TILE, WIDTH> &to, Barrier &arrival, int2 pages, int plane) const
     {
-        arrival.arrive_expecting(sizeof(to));
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const int row = arguments.layer.first_pool_row(half ? pages.y : pages.x, plane);
-#pragma unroll
-            for (int band = 0; band < to.BANDS; band++)
-                copy_tile(to.bands[band][half * PAGE_TOKENS], arguments.kv_map, row, band * TILE_COLUMNS, arrival,
-                          EVICT_NORMAL);
-        }
+        copy_key_tile(to, arguments.kv_map, arguments.layer.first_pool_row(pages.x, plane),
+                      arguments.layer.first_pool_row(pages.y, plane), arrival);
     }
 
     template <Queued CONTENT>
@@ -161,15 +155,17 @@ struct Consumer {
 
     __device__ void attend(const Tile &tile, SharedTile<tile_rows(WIDTH), WIDTH> &queries, unsigned &use) const
     {
-        const KeyRange range = {tile.first_key, tile.end_key, tile.first_position + 1};
+        const KeyRange range = {tile.first_key, tile.end_key, tile.first_position + 1 - arguments.trees.reach};
         Fragments<WIDTH> totals = {};
         Softmax softmax;
         rows.rotate(arguments.layer, tile, queries);
         fence_async_proxy();
         sync_named<WARPGROUP>(1 + CONSUMERS + loop.number);
-        loop.run(
-            totals, softmax, queries, range, use, [&](int half, int key) { return rows.visible_keys(tile, half, key); },
-            [] {});
+        auto mask = [&](Fragments<KEY_TILE> &scores, int key, bool is_masked) {
+            if (is_masked)
+                rows.mask(scores, tile, arguments.trees, key);
+        };
+        loop.run(totals, softmax, queries, range, use, mask, [] {});
         if constexpr (IS_BYTE<Stored>) {
 #pragma unroll
             for (float &total : flat(totals))
@@ -240,7 +236,7 @@ bool run_prefill_hopper(const LayerStep &step, Error *error)
         using Stored = decltype(stored);
         const Tensor &qkv = *step.op.qkv;
         Arguments<T, Stored> arguments = {
-            {}, {}, Layer<T, Stored>(step.op), step.plan, step.batch.page_table, ByteFormat(step.op)};
+            {}, {}, Layer<T, Stored>(step.op), step.plan, step.batch.page_table, Trees(step), ByteFormat(step.op)};
         const Grid grid = {dim3(step.plan.prefill_blocks), block_threads(width), sizeof(Shared<Stored, width>)};
         return describe_tiles(&arguments.qkv_map, qkv.data, step.rows, qkv.columns, step.plan.tile_tokens, error) &&
                (IS_BYTE<Stored> ? ByteQueue<width>::describe(&arguments.kv_map, *step.op.kv, error)

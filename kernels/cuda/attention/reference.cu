@@ -102,22 +102,14 @@ bool run(const Context &context, const AttentionOp &op, const Launch &step, void
         const Layer<decltype(zero), decltype(stored)> layer(op);
         const Selection selection = {step.shape.has_short, step.shape.has_long};
         const Grid queries = {dim3(step.shape.rows, layer.query_heads), WARP, layer.width * sizeof(float)};
-        return run_rotate_and_store(context, op, step, error) &&
+        return launch(context, rotate_and_store<decltype(zero), decltype(stored)>,
+                      {dim3(step.shape.rows, layer.all_heads()), WARP}, error, layer, Sight(op), *step.batch,
+                      selection) &&
                launch(context, attend<decltype(zero), decltype(stored)>, queries, error, layer, Sight(op), *step.batch,
                       selection);
     });
 }
 
 } // namespace
-
-bool run_rotate_and_store(const Context &context, const AttentionOp &op, const Launch &step, Error *error)
-{
-    return with_kv_types(op.out->dtype, op.spec.kv_dtype, [&](auto zero, auto stored) {
-        const Layer<decltype(zero), decltype(stored)> layer(op);
-        return launch(context, rotate_and_store<decltype(zero), decltype(stored)>,
-                      {dim3(step.shape.rows, layer.all_heads()), WARP}, error, layer, Sight(op), *step.batch,
-                      Selection{step.shape.has_short, step.shape.has_long});
-    });
-}
 
 const AttentionBackend REFERENCE_ATTENTION = {"reference", supports_everything, needs_no_workspace, needs_no_plan, run};

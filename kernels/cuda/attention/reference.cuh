@@ -6,9 +6,6 @@
 
 extern const AttentionBackend REFERENCE_ATTENTION;
 
-/* Its first kernel, which leaves the rotated queries in place. */
-bool run_rotate_and_store(const Context &context, const AttentionOp &op, const Launch &step, Error *error);
-
 inline bool supports_everything(const Context &, const AttentionSpec &, Error *)
 {
     return true;

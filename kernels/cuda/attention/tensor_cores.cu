@@ -130,7 +130,7 @@ bool check_hopper(const Context &context, Error *error)
                      context.generation / 10, context.generation % 10);
 }
 
-const AttentionBackend HOPPER_ATTENTION = {"hopper", supports_hopper, workspace_bytes<HOPPER>, plan<HOPPER>,
-                                           run<HOPPER>};
-const AttentionBackend AMPERE_ATTENTION = {"ampere", supports_ampere, workspace_bytes<AMPERE>, plan<AMPERE>,
-                                           run<AMPERE>};
+const AttentionBackend HOPPER_ATTENTION = {
+    "hopper", supports_hopper, workspace_bytes<HOPPER>, plan<HOPPER>, run<HOPPER>, nullptr, true};
+const AttentionBackend AMPERE_ATTENTION = {
+    "ampere", supports_ampere, workspace_bytes<AMPERE>, plan<AMPERE>, run<AMPERE>, nullptr, true};

@@ -2,10 +2,41 @@
 #pragma once
 
 #include "kernels/cuda/attention/byte_format.cuh"
-#include "kernels/cuda/attention/plan.cuh"
+#include "kernels/cuda/attention/kernels.cuh"
 #include "kernels/cuda/attention/rotation.cuh"
 #include "kernels/cuda/attention/shared_tile.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
+
+/* The paths of rows in trees of guesses (guess_path.h). */
+struct Trees {
+    const uint64_t *row_path;
+    const int *row_position;
+    int reach; /* how far before a sequence's first row a key may be hidden */
+
+    explicit Trees(const LayerStep &step)
+        : row_path(step.batch.row_path), row_position(step.batch.row_position), reach(row_path ? 64 : 0)
+    {
+    }
+
+    /* Hides, in one half's row, the nodes that are not on its path. */
+    template <int COUNT>
+    __device__ void mask(float (&scores)[COUNT][4], int half, int row, int first_key) const
+    {
+        const uint64_t path = row_path[row];
+        if (!path)
+            return;
+        const int first_node = row_position[row] + 1 - __popcll(path) - first_key - int(threadIdx.x % 4 * 2);
+#pragma unroll
+        for (int word = 0; word < COUNT / 4; word++) {
+            const int shift = word * 32 - first_node;
+            const uint32_t hidden = shift <= -32 || shift >= 64 ? 0 : shift < 0 ? ~path << -shift : ~path >> shift;
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                if (hidden >> (i / 2 * 8 + i % 2) & 1)
+                    scores[word * 4 + i / 2][half * 2 + i % 2] = -INFINITY;
+        }
+    }
+};
 
 /* The 8 rows of a half are consecutive tokens of one head. This is the same for every tile. */
 struct WarpRows {
@@ -27,10 +58,17 @@ struct WarpRows {
         return first_token[half] + threadIdx.x % WARP / 4;
     }
 
-    /* How many keys, counted from `first_key`, this lane's row in a half attends to. */
-    __device__ int visible_keys(const Tile &tile, int half, int first_key) const
+    /* Hides the keys from `first_key` on that this lane's rows do not attend to. */
+    template <int COUNT>
+    __device__ void mask(float (&scores)[COUNT][4], const Tile &tile, const Trees &trees, int first_key) const
     {
-        return min(tile.first_position + own_token(half) + 1, tile.end_key) - first_key;
+        auto visible = [&](int half) {
+            return min(tile.first_position + own_token(half) + 1, tile.end_key) - first_key;
+        };
+        mask_scores(scores, {visible(0), visible(1)});
+#pragma unroll
+        for (int half = 0; half < 2 && trees.row_path; half++)
+            trees.mask(scores, half, tile.first_row + min(own_token(half), tile.rows - 1), first_key);
     }
 
     /* Norms and rotates the warp's own rows in place, and leaves them as Operands. */

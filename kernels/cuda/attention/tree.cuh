@@ -1,5 +1,6 @@
-/* Attention for rows in a tree of guesses, around any backend. The backend takes the tree for a plain sequence, which
- * stores all of its KV and is right for rows whose path is straight. The others are then computed again. */
+/* Attention for rows in a tree of guesses, around a backend that does not follow paths. The backend takes the tree for
+ * a plain sequence, which stores all of its KV and is right for rows whose path is straight. The others are then
+ * computed again. */
 #pragma once
 
 #include "kernels/cuda/context.cuh"

@@ -1,11 +1,12 @@
-/* Grouped-query attention under any Sight. A block takes 64 of one sequence's queries that share a KV head, row by row,
- * and goes through the keys a page at a time. It skips a page that none of them sees, and does not mask one that a row
- * sees whole. Keys arrive while the values before them are used, and values while their keys are. */
+/* Grouped-query attention under any Sight, on any card. A block takes 64 of one sequence's queries that share a KV
+ * head, row by row, and goes through the keys a page at a time. It skips a page that none of them sees, and does not
+ * mask one that a row sees whole. Keys arrive while the values before them are used, and values while their keys are.
+ */
 #include "kernels/cuda/attention/byte_kv.cuh"
 #include "kernels/cuda/attention/reference.cuh"
-#include "kernels/cuda/attention/sight.cuh"
 #include "kernels/cuda/attention/tensor_cores.cuh"
 #include "kernels/cuda/flex/flex.cuh"
+#include "kernels/cuda/flex/grouped.cuh"
 #include "kernels/cuda/flex/parts.cuh"
 
 namespace
@@ -27,50 +28,7 @@ struct Shared {
     SharedTile<PAGE_TOKENS, WIDTH> keys, values;
 };
 
-/* Numbers that leave room for all of a sequence's tiles before the next one's, and need no sum over the sequences. */
-__device__ int first_tile_of(const Batch &batch, int sequence, int group)
-{
-    return int(int64_t(batch.sequences[sequence].first_row) * group / TILE_QUERIES) + sequence;
-}
-
-struct Tile {
-    Sequence sequence;
-    int group;
-    int first_query;
-    int query_count; /* not positive where the block has no work */
-
-    /* Queries past the end repeat the last. */
-    __device__ int row(int query) const
-    {
-        return sequence.first_row + (first_query + min(query, query_count - 1)) / group;
-    }
-
-    __device__ int head(int query) const
-    {
-        return blockIdx.y * group + (first_query + min(query, query_count - 1)) % group;
-    }
-};
-
-/* Later tiles see more keys, so they go first. */
-__device__ Tile find_tile(const Batch &batch, Selection selection, int group)
-{
-    const int number = gridDim.x - 1 - blockIdx.x;
-    int low = 0, high = batch.counts->sequences - 1;
-    if (high < 0)
-        return {};
-    while (low < high) {
-        const int middle = (low + high + 1) / 2;
-        if (first_tile_of(batch, middle, group) <= number)
-            low = middle;
-        else
-            high = middle - 1;
-    }
-    const Sequence sequence = batch.sequences[low];
-    const int first_query = (number - first_tile_of(batch, low, group)) * TILE_QUERIES;
-    const bool is_selected = selection.holds_row(*batch.counts, sequence.first_row);
-    return {sequence, group, first_query,
-            is_selected ? min(sequence.row_count * group - first_query, TILE_QUERIES) : 0};
-}
+using Tile = QueryTile<TILE_QUERIES>;
 
 /* The whole block calls this. Without a block mask, some row sees each page of the tile's range. */
 __device__ int next_seen_page(const RowSight (&rows)[2], int page, int end)
@@ -85,9 +43,7 @@ __device__ void weigh(float (&scores)[COUNT][4], Softmax &softmax, const Sight &
                       int page, float scale)
 {
     if (sight.soft_cap > 0) {
-#pragma unroll
-        for (int i = 0; i < COUNT * 4; i++)
-            scores[i / 4][i % 4] = sight.capped(scores[i / 4][i % 4] * scale);
+        cap_scores(scores, scale, sight.soft_cap);
         scale = 1;
     }
 #pragma unroll
@@ -104,7 +60,7 @@ __global__ void __launch_bounds__(THREADS<WIDTH>, 1)
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(memory);
     wait_for_previous();
-    const Tile tile = find_tile(batch, selection, layer.query_heads / layer.kv_heads);
+    const Tile tile = Tile::find(batch, selection, layer.query_heads / layer.kv_heads);
     if (tile.query_count <= 0)
         return;
 
@@ -169,33 +125,36 @@ __global__ void __launch_bounds__(THREADS<WIDTH>, 1)
 }
 
 template <typename T, typename Stored, int WIDTH>
-bool launch_attend(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
+bool launch_attend(const Context &context, const AttentionOp &op, const Launch &step, Selection selection,
+                   void *workspace, Error *error)
 {
     const AttentionSpec &spec = op.spec;
-    const int rows = step.shape.rows,
-              part_count = choose_part_count(context, step.shape, spec.kv_heads, spec.window_tokens);
+    const int part_count = choose_part_count(context, step.shape, spec.kv_heads, spec.window_tokens);
+    const int rows = selection.has_long ? step.shape.rows : MIN(step.shape.rows, context.limits.slots);
     const Results<T> results = {data_of<T>(op.out), spec.query_heads, WIDTH, static_cast<float *>(workspace),
                                 part_count};
-    const int64_t tiles =
-        int64_t(rows) * (spec.query_heads / spec.kv_heads) / TILE_QUERIES + MIN(rows, context.limits.slots);
-    const Grid grid = {dim3(unsigned(tiles), spec.kv_heads, part_count), THREADS<WIDTH>, sizeof(Shared<WIDTH>)};
+    const Grid grid = {dim3(Tile::count(context, spec, rows), spec.kv_heads, part_count), THREADS<WIDTH>,
+                       sizeof(Shared<WIDTH>)};
     return launch(context, attend<T, Stored, WIDTH>, grid, error, Layer<T, Stored>(op), Sight(op), results, *step.batch,
-                  Selection{step.shape.has_short, step.shape.has_long}) &&
+                  selection) &&
            join_parts(context, results, step, error);
 }
 
 bool run(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
 {
-    return run_rotate_and_store(context, op, step, error) &&
-           with_narrow_kv_types(op.out->dtype, op.spec.kv_dtype, [&](auto zero, auto stored) {
-               using T = decltype(zero);
-               using Stored = decltype(stored);
-               const int width = op.spec.head_width;
-               const auto launcher = width == 64    ? launch_attend<T, Stored, 64>
-                                     : width == 128 ? launch_attend<T, Stored, 128>
-                                                    : launch_attend<T, Stored, 256>;
-               return launcher(context, op, step, workspace, error);
-           });
+    const bool prefills = step.shape.has_long && flex_prefill_serves(context, op.spec);
+    const Selection rest = {step.shape.has_short, step.shape.has_long && !prefills};
+    if (!run_flex_rotate(context, op, step, error) || (prefills && !run_flex_prefill(context, op, step, error)))
+        return false;
+    return !rest.any() || with_narrow_kv_types(op.out->dtype, op.spec.kv_dtype, [&](auto zero, auto stored) {
+        using T = decltype(zero);
+        using Stored = decltype(stored);
+        const int width = op.spec.head_width;
+        const auto launcher = width == 64    ? launch_attend<T, Stored, 64>
+                              : width == 128 ? launch_attend<T, Stored, 128>
+                                             : launch_attend<T, Stored, 256>;
+        return launcher(context, op, step, rest, workspace, error);
+    });
 }
 
 bool supports(const Context &, const AttentionSpec &spec, Error *error)

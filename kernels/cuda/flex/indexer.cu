@@ -5,13 +5,16 @@
 #include "kernels/cuda/attention/layer.cuh"
 #include "kernels/cuda/flex/flex.cuh"
 #include "kernels/cuda/flex/products.cuh"
+#include "kernels/cuda/latent/octets.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace
 {
 
 constexpr int BATCH_ROWS = 256; /* whose scores are held at once */
 constexpr int SCORE_THREADS = PAGE_TOKENS / WARP_ROWS * WARP;
-constexpr int SCORE_BLOCKS_PER_SM = 6;
+constexpr int SCORE_BLOCKS_PER_SM = 3;
+constexpr int BLOCK_ROWS_MAX = 4;                /* that share one reading of a sequence's keys */
 constexpr int TILE_HEADS = 64, TILE_WIDTH = 128; /* DeepSeek's, for which tensor cores score */
 constexpr int CHOOSE_THREADS = 1024;
 
@@ -61,31 +64,34 @@ struct Ranking {
     size_t row_tokens;
     int first_row;
     int chosen_count;
+    int block_rows; /* for scoring */
 
-    __device__ uint32_t *own_ranks() const
+    __device__ uint32_t *of(int row) const
     {
-        return ranks + blockIdx.x * row_tokens;
+        return ranks + (row - first_row) * row_tokens;
     }
 
-    __device__ void set(int token, float score) const
+    __device__ void set(int row, int token, float score) const
     {
         const uint32_t bits = __float_as_uint(score);
-        own_ranks()[token] = bits >> 31 ? ~bits : bits | 1U << 31;
+        of(row)[token] = bits >> 31 ? ~bits : bits | 1U << 31;
     }
 };
 
-/* The block's row of a batch. A row that is padding has no tokens. */
+/* A row that is padding has no tokens. */
 struct Row {
     int number;
     int length = 0;
+    int end = number + 1; /* of its sequence's rows */
     const int *pages = nullptr;
 
-    __device__ Row(const Batch &batch, const Ranking &ranking) : number(ranking.first_row + blockIdx.x)
+    __device__ Row(const Batch &batch, int number) : number(number)
     {
         if (number >= batch.counts->rows)
             return;
         const Sequence &sequence = find_last(batch.sequences, batch.counts->sequences, &Sequence::first_row, number);
         length = batch.row_position[number] + 1;
+        end = sequence.first_row + sequence.row_count;
         pages = batch.page_table + size_t(sequence.slot) * batch.limits.pages_per_slot;
     }
 
@@ -129,7 +135,7 @@ template <typename T>
 __global__ void __launch_bounds__(SCORE_THREADS) score_plainly(Indexer<T> indexer, Ranking ranking, Batch batch)
 {
     wait_for_previous();
-    const Row row(batch, ranking);
+    const Row row(batch, ranking.first_row + blockIdx.x);
     if (row.length <= ranking.chosen_count)
         return;
     for (int token = blockIdx.y * SCORE_THREADS + threadIdx.x; token < row.length; token += gridDim.y * SCORE_THREADS) {
@@ -141,51 +147,159 @@ __global__ void __launch_bounds__(SCORE_THREADS) score_plainly(Indexer<T> indexe
                 product += float(indexer.query(row.number, head)[i]) * float(key[i]);
             score += indexer.head_weights[size_t(row.number) * indexer.heads + head] * fmaxf(product, 0);
         }
-        ranking.set(token, score);
+        ranking.set(row.number, token, score);
     }
 }
 
-/* A page at a time. Each warp has 16 tokens as its rows, and the heads as its columns. */
+/* A row's heads, as the right operand. */
+struct alignas(1024) RowQueries {
+    SharedTile<TILE_HEADS, TILE_WIDTH> heads;
+};
+
+/* Scores a page at a time for consecutive rows of one sequence. Each warp has 16 tokens as its rows, which go from
+ * memory straight to its registers, and the heads as its columns. */
 template <typename T>
-__global__ void __launch_bounds__(SCORE_THREADS) score_tiles(Indexer<T> indexer, Ranking ranking, Batch batch)
-{
-    __shared__ __align__(128) SharedTile<TILE_HEADS, TILE_WIDTH> queries;
-    __shared__ __align__(128) SharedTile<PAGE_TOKENS, TILE_WIDTH> keys;
-    wait_for_previous();
-    const Row row(batch, ranking);
-    if (row.length <= ranking.chosen_count || int(blockIdx.y) * PAGE_TOKENS >= row.length)
-        return;
-    const uint64_t policy = read_again_policy();
-    queries.template request<SCORE_THREADS>(
-        [&](int head) { return indexer.query(row.number, min(head, indexer.heads - 1)); }, indexer.heads, policy);
-    float weights[TILE_HEADS / 4];
+struct Scorer {
+    using Keys = uint32_t[TILE_WIDTH / 16][4];
+    using Weights = Vector<float, TILE_HEADS / 4>[4]; /* for each of the four lanes that share a token */
+
+    const Indexer<T> &indexer;
+    const Ranking &ranking;
+    RowQueries *queries;
+    Weights *weights;
+    const Row &row;
+    int rows;
+    int length = row.length + rows - 1;
+
+    /* The columns are put in the order in which load_octets leaves the keys'. */
+    __device__ void load_queries(int number) const
+    {
+        for (int i = threadIdx.x; i < TILE_HEADS * TILE_WIDTH / 8; i += SCORE_THREADS) {
+            const int head = i / (TILE_WIDTH / 8), piece = i % (TILE_WIDTH / 8);
+            Vector<uint32_t, 4> pairs = {};
+            if (head < indexer.heads)
+                pairs = reinterpret_cast<const decltype(pairs) *>(indexer.query(row.number + number, head))[piece];
 #pragma unroll
-    for (int i = 0; i < TILE_HEADS / 4; i++) {
-        const int head = column_of_value(i);
-        weights[i] = head < indexer.heads ? indexer.head_weights[size_t(row.number) * indexer.heads + head] : 0;
+            for (int j = 0; j < 4; j++)
+                reinterpret_cast<uint32_t *>(&queries[number].heads.piece(head, piece / 4 * 4 + j))[piece % 4] =
+                    pairs.at[j];
+        }
+        if (const int head = threadIdx.x; head < TILE_HEADS)
+            weights[number][head % 8 / 2].at[head / 8 * 2 + head % 2] =
+                head < indexer.heads ? indexer.head_weights[size_t(row.number + number) * indexer.heads + head] : 0;
     }
 
-    const int warp_token = threadIdx.x / WARP * WARP_ROWS;
-    for (int first = blockIdx.y * PAGE_TOKENS; first < row.length; first += gridDim.y * PAGE_TOKENS) {
-        const T *page = indexer.cached(row.kv_index(first));
-        keys.template request<SCORE_THREADS>([&](int token) { return page + token * TILE_WIDTH; }, row.length - first,
-                                             policy);
-        commit_requests();
-        wait_for_requests<0>();
+    __device__ int own_token(int page, int half) const
+    {
+        return page * PAGE_TOKENS + threadIdx.x / WARP * WARP_ROWS + row_of_half(half);
+    }
+
+    __device__ int pool_page(int page) const
+    {
+        return page * PAGE_TOKENS < length ? row.pages[page] : -1;
+    }
+
+    __device__ void load_keys(Keys &keys, int pool_page) const
+    {
+#pragma unroll
+        for (int half = 0; half < 2 && pool_page >= 0; half++)
+            load_octets(keys, half, indexer.cached(size_t(pool_page) * PAGE_TOKENS + own_token(0, half)));
+    }
+
+    __device__ static void multiply(Fragments<TILE_HEADS> &products, const Keys &keys, RowQueries &right)
+    {
+#if COMPILING_FOR_HOPPER
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < TILE_WIDTH / 16; step++)
+            wgmma<T>(flat(products), keys[step], wgmma_operand(right.heads.bands[step / 4]) + step % 4 * 2, step > 0);
+        wgmma_commit();
+        wgmma_wait<0>();
+        wgmma_pin(flat(products));
+#else
+        memset(products, 0, sizeof products);
+#pragma unroll
+        for (int step = 0; step < TILE_WIDTH / 16; step += 2)
+#pragma unroll
+            for (int i = 0; i < TILE_HEADS / 8; i++) {
+                uint32_t columns[4];
+                load_matrices(columns, right.heads.piece(i * 8 + threadIdx.x % 8, 2 * step + threadIdx.x % WARP / 8));
+                mma_16x8x16<T>(products[i], keys[step], columns[0], columns[1]);
+                mma_16x8x16<T>(products[i], keys[step + 1], columns[2], columns[3]);
+            }
+#endif
+    }
+
+    __device__ void score(const Keys &keys, int page, int number) const
+    {
+        Fragments<TILE_HEADS> products;
+        multiply(products, keys, queries[number]);
+        const auto own_weights = weights[number][threadIdx.x % 4];
+        float sums[4] = {};
+#pragma unroll
+        for (int i = 0; i < TILE_HEADS / 2; i++)
+            sums[i % 4] += own_weights.at[i / 4 * 2 + i % 2] * fmaxf(products[i / 4][i % 4], 0);
+        const float scores[] = {warp_sum<4>(sums[0] + sums[1]), warp_sum<4>(sums[2] + sums[3])};
+        const int half = threadIdx.x % 4, token = own_token(page, half);
+        if (half < 2 && token < row.length + number)
+            ranking.set(row.number + number, token, half ? scores[1] : scores[0]);
+    }
+
+    __device__ void run() const
+    {
+        if (length <= ranking.chosen_count || int(blockIdx.y) * PAGE_TOKENS >= length)
+            return;
+        Keys keys, next_keys;
+        load_keys(next_keys, pool_page(blockIdx.y));
+        int next_page = pool_page(blockIdx.y + gridDim.y);
         __syncthreads();
-        Fragments<TILE_HEADS> products = {};
-        add_dots<T>(products, keys, warp_token, queries);
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            float score = 0;
-#pragma unroll
-            for (int i = 0; i < TILE_HEADS / 4; i++)
-                score += weights[i] * fmaxf(products[i / 2][half * 2 + i % 2], 0);
-            score = warp_sum<4>(score);
-            if (const int token = first + warp_token + row_of_half(half); token < row.length && threadIdx.x % 4 == 0)
-                ranking.set(token, score);
+        for (int number = 0; number < rows; number++)
+            load_queries(number);
+#if COMPILING_FOR_HOPPER
+        fence_async_proxy();
+#endif
+        __syncthreads();
+        for (int page = blockIdx.y; page * PAGE_TOKENS < length; page += gridDim.y) {
+            memcpy(keys, next_keys, sizeof keys);
+            load_keys(next_keys, next_page);
+            next_page = pool_page(page + 2 * gridDim.y);
+#pragma unroll 1
+            for (int number = 0; number < rows; number++)
+                score(keys, page, number);
         }
-        __syncthreads();
+    }
+};
+
+template <typename T>
+__global__ void __launch_bounds__(SCORE_THREADS, SCORE_BLOCKS_PER_SM)
+    score_tiles(Indexer<T> indexer, Ranking ranking, Batch batch)
+{
+    extern __shared__ __align__(1024) char memory[];
+    auto *queries = reinterpret_cast<RowQueries *>(memory);
+    auto *weights = reinterpret_cast<typename Scorer<T>::Weights *>(queries + ranking.block_rows);
+    wait_for_previous();
+    const int first = ranking.first_row + blockIdx.x * ranking.block_rows, end = first + ranking.block_rows;
+    for (int number = first; number < end;) {
+        const Row row(batch, number);
+        number = min(row.end, end);
+        Scorer<T>{indexer, ranking, queries, weights, row, number - row.number}.run();
+    }
+}
+
+/* Calls `visit(token, rank)` for this thread's tokens from `first` on, `stride` apart, at least until `end`. Loads go
+ * in batches, since each takes long. */
+template <typename Visit>
+__device__ void for_each_rank(const uint32_t *ranks, int count, int first, int end, int stride, Visit visit)
+{
+    constexpr int AT_ONCE = 8;
+    for (; first < end; first += AT_ONCE * stride) {
+        uint32_t loaded[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            loaded[i] = ranks[min(first + i * stride, count - 1)];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++)
+            visit(first + i * stride, loaded[i]);
     }
 }
 
@@ -206,9 +320,10 @@ __device__ Cut find_cut(const uint32_t *ranks, int count, int wanted)
         if (threadIdx.x < BYTE_VALUES)
             counts[threadIdx.x] = 0;
         __syncthreads();
-        for (int i = threadIdx.x; i < count; i += CHOOSE_THREADS)
-            if (const uint32_t byte = (ranks[i] ^ cut.rank) >> shift; byte < BYTE_VALUES)
+        for_each_rank(ranks, count, threadIdx.x, count, CHOOSE_THREADS, [&](int token, uint32_t rank) {
+            if (const uint32_t byte = (rank ^ cut.rank) >> shift; byte < BYTE_VALUES && token < count)
                 atomicAdd(&counts[byte], 1);
+        });
         __syncthreads();
         if (threadIdx.x < BYTE_VALUES) {
             int above = 0;
@@ -229,29 +344,30 @@ __global__ void __launch_bounds__(CHOOSE_THREADS) choose(int *out, Ranking ranki
     constexpr int WARPS = CHOOSE_THREADS / WARP;
     __shared__ int warp_above[WARPS], warp_ties[WARPS];
     wait_for_previous();
-    const Row row(batch, ranking);
+    const Row row(batch, ranking.first_row + blockIdx.x);
     int *chosen = out + size_t(row.number) * ranking.chosen_count;
     if (row.length <= ranking.chosen_count) {
         for (int token = threadIdx.x; token < row.length; token += CHOOSE_THREADS)
             chosen[token] = row.kv_index(token);
         return;
     }
-    const uint32_t *ranks = ranking.own_ranks();
+    const uint32_t *ranks = ranking.of(row.number);
     const Cut cut = find_cut(ranks, row.length, ranking.chosen_count);
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, run = ROUND_UP(DIVIDE_UP(row.length, WARPS), WARP);
     int above = 0, ties = 0;
     auto go_through_run = [&](bool writes) {
-        for (int token = warp * run + lane; token < (warp + 1) * run; token += WARP) {
-            const bool is_above = token < row.length && ranks[token] > cut.rank;
-            const bool is_tie = token < row.length && ranks[token] == cut.rank;
+        const int end = (warp + 1) * run;
+        for_each_rank(ranks, row.length, warp * run + lane, end, WARP, [&](int token, uint32_t rank) {
+            const bool is_own = token < min(end, row.length);
+            const bool is_above = is_own && rank > cut.rank, is_tie = is_own && rank == cut.rank;
             const unsigned aboves = __ballot_sync(ALL_LANES, is_above), tied = __ballot_sync(ALL_LANES, is_tie);
             const unsigned earlier_lanes = (1U << lane) - 1;
             const int earlier_ties = ties + __popc(tied & earlier_lanes);
             if (writes && (is_above || (is_tie && earlier_ties < cut.ties)))
-                chosen[above + __popc(aboves & earlier_lanes) + min(earlier_ties, cut.ties)] = row.kv_index(token);
+                chosen[above + __popc(aboves & earlier_lanes) + min(earlier_ties, cut.ties)] = token;
             above += __popc(aboves);
             ties += __popc(tied);
-        }
+        });
     };
     go_through_run(false);
     if (lane == 0) {
@@ -265,6 +381,9 @@ __global__ void __launch_bounds__(CHOOSE_THREADS) choose(int *out, Ranking ranki
         ties += warp_ties[earlier];
     }
     go_through_run(true);
+    __syncthreads();
+    for (int i = threadIdx.x; i < ranking.chosen_count; i += CHOOSE_THREADS)
+        chosen[i] = row.kv_index(chosen[i]);
 }
 
 size_t row_tokens(const Context &context)
@@ -277,17 +396,26 @@ bool run(const Context &context, const IndexTokensOp &op, const Launch &step, vo
 {
     const Indexer<T> indexer(op);
     auto *score = score_plainly<T>;
-    if constexpr (!std::is_same_v<T, float>)
-        if (indexer.heads <= TILE_HEADS && indexer.width == TILE_WIDTH)
+    int block_rows = 1;
+    size_t shared_bytes = 0;
+    if constexpr (!std::is_same_v<T, float>) {
+        if (indexer.heads <= TILE_HEADS && indexer.width == TILE_WIDTH) {
             score = score_tiles<T>;
+            block_rows = step.shape.has_long ? BLOCK_ROWS_MAX : 1;
+            shared_bytes = block_rows * (sizeof(RowQueries) + sizeof(typename Scorer<T>::Weights));
+        }
+    }
     if (!launch(context, prepare<T>, {dim3(step.shape.rows), SCORE_THREADS}, error, indexer, *step.batch))
         return false;
     for (int first = 0; first < step.shape.rows; first += BATCH_ROWS) {
-        const Ranking ranking = {static_cast<uint32_t *>(scratch), row_tokens(context), first, op.out->columns};
+        const Ranking ranking = {static_cast<uint32_t *>(scratch), row_tokens(context), first, op.out->columns,
+                                 block_rows};
         const int rows = std::min(step.shape.rows - first, BATCH_ROWS);
-        const int row_blocks =
-            std::min(DIVIDE_UP(SCORE_BLOCKS_PER_SM * context.sm_count, rows), context.limits.pages_per_slot);
-        if (!launch(context, score, {dim3(rows, row_blocks), SCORE_THREADS}, error, indexer, ranking, *step.batch) ||
+        const int groups = DIVIDE_UP(rows, block_rows);
+        const int page_blocks =
+            std::clamp(SCORE_BLOCKS_PER_SM * context.sm_count / groups, 1, context.limits.pages_per_slot);
+        if (!launch(context, score, {dim3(groups, page_blocks), SCORE_THREADS, shared_bytes}, error, indexer, ranking,
+                    *step.batch) ||
             !launch(context, choose, {dim3(rows), CHOOSE_THREADS}, error, data_of<int>(op.out), ranking, *step.batch))
             return false;
     }

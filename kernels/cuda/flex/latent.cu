@@ -1,6 +1,6 @@
 /* Latent attention under any Sight, with absorbed weights. Entries are gathered one by one, so chosen tokens cost what
  * consecutive ones do. A block takes 64 heads of one row. Two warps share each 16 of them: both work out the scores,
- * and each adds up half of the latent's columns. */
+ * and each adds up half of the latent's columns. On Hopper, chosen tokens in 16 bits go to latent/hopper.cu. */
 #include "kernels/cuda/attention/byte_kv.cuh"
 #include "kernels/cuda/attention/carver.cuh"
 #include "kernels/cuda/attention/reference.cuh"
@@ -203,8 +203,16 @@ Workspace lay_out(const Context &context, const AttentionSpec &spec, Carver &car
     return workspace;
 }
 
+bool suits_hopper(const Context &context, const AttentionSpec &spec)
+{
+    Error refusal;
+    return !dtype_is_fp8(spec.kv_dtype) && HOPPER_LATENT_ATTENTION.supports(context, spec, &refusal);
+}
+
 bool run(const Context &context, const LatentAttentionOp &op, const Launch &step, void *memory, Linear *, Error *error)
 {
+    if (op.chosen_tokens && suits_hopper(context, op.spec))
+        return run_hopper_over_chosen(context, op, step, memory, error);
     return run_store_entries(context, op, step, error) &&
            with_narrow_kv_types(op.out->dtype, op.spec.kv_dtype, [&](auto zero, auto stored) {
                using T = decltype(zero);
@@ -246,7 +254,8 @@ size_t workspace_bytes(const Context &context, const AttentionSpec &spec)
 {
     Carver measure = {0};
     lay_out(context, spec, measure);
-    return measure.next;
+    return std::max(measure.next,
+                    suits_hopper(context, spec) ? HOPPER_LATENT_ATTENTION.workspace_bytes(context, spec) : 0);
 }
 
 } // namespace

@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(Absorber<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>:
     extern __shared__ __align__(128) char memory[];
     let_next_start();
     const BatchCounts counts = *batch.counts;
-    if (threadIdx.x >= Block::THREADS - WARP)
+    if (threadIdx.x >= Block::THREADS - WARP && !plan.chosen_count)
         prefetch_first_pages(layer, plan, batch.page_table);
     const Block block = {layer, plan, plan.absorbed.first_row(counts) + int(blockIdx.y) * Block::ROWS,
                          plan.absorbed.end_row(counts)};

@@ -6,10 +6,8 @@
  * buffers, and wait their turn in L2. A page's weights take the place of its rotated keys once those are scored. */
 #include <cfloat>
 
-#include "kernels/cuda/attention/key_loop.cuh"
-#include "kernels/cuda/latent/itinerary.cuh"
+#include "kernels/cuda/latent/feeders.cuh"
 #include "kernels/cuda/latent/kernels.cuh"
-#include "kernels/cuda/latent/octets.cuh"
 
 #if !COMPILING_FOR_HOPPER
 #pragma nv_diag_suppress declared_but_not_referenced /* the kernel is empty */
@@ -21,46 +19,11 @@ namespace
 constexpr int ADDERS = 2;
 constexpr int ADDER_COLUMNS = LATENT_WIDTH / ADDERS;
 constexpr int THREADS = (1 + ADDERS) * WARPGROUP;
-constexpr int BAND_BYTES = PAGE_TOKENS * TILE_ROW_BYTES;
-constexpr int TAIL_WIDTH = LATENT_WIDTH - OCTET_QUERY_WIDTH;
-constexpr int BODY_BANDS = OCTET_QUERY_WIDTH / TILE_COLUMNS;
-constexpr int TAIL_BANDS = TAIL_WIDTH / TILE_COLUMNS;
-constexpr unsigned BODIES = 3;
-constexpr unsigned TAILS = 2;
 constexpr int MAX_SLACK = 6; /* weights reach 2^6 at most */
 
 enum NamedBarrier {
     SCORERS = 1,
     ADDED
-};
-
-struct Body {
-    SharedTile<PAGE_TOKENS, OCTET_QUERY_WIDTH> latents;
-    SharedTile<PAGE_TOKENS, ROTATED_WIDTH> rotated; /* and then the weights */
-};
-
-/* What the scorer tells the adders of a page. */
-struct Note {
-    float corrections[BLOCK_QUERIES];
-    float inverse_sums[BLOCK_QUERIES]; /* after a stretch's last page */
-};
-
-struct Shared {
-    Buffers<Body, BODIES> bodies;
-    Buffers<SharedTile<PAGE_TOKENS, TAIL_WIDTH>, TAILS> tails;
-    SharedTile<BLOCK_QUERIES, TAIL_WIDTH + ROTATED_WIDTH> queries;
-    Buffers<Note, BODIES> notes;
-    Buffers<Barrier, BODIES> body_arrived, weighed;
-    Buffers<Barrier, TAILS> tail_arrived;
-    Barrier has_queries;
-    Itinerary itinerary;
-};
-
-struct Arguments {
-    CUtensorMap kv_map;
-    LatentPlan plan;
-    const int *page_table;
-    float scale;
 };
 
 /* Step number `step` of 16 columns, along a tile of 64 rows. */
@@ -69,16 +32,11 @@ __device__ inline uint64_t along(const void *tile, int step)
     return wgmma_operand(tile) + step / 4 * (BAND_BYTES / 16) + step % 4 * 2;
 }
 
-__device__ inline void prefetch_tile(const CUtensorMap &map, int row, int column)
-{
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
-}
-
 /* What both kinds of warpgroup know of their place. */
 template <typename T>
 struct Member {
-    const Arguments &arguments;
-    Shared &shared;
+    const DecodeArguments &arguments;
+    DecodeMemory &shared;
     int warp;         /* in its warpgroup */
     unsigned use = 0; /* counts the block's pages */
 
@@ -116,7 +74,7 @@ struct Member {
     }
 };
 
-template <typename T>
+template <typename T, typename Feeder>
 struct Scorer : Member<T> {
     using Member<T>::arguments;
     using Member<T>::shared;
@@ -146,6 +104,7 @@ struct Scorer : Member<T> {
     {
         const Body &body = shared.bodies[use];
         shared.body_arrived[use].wait(use / BODIES);
+        Feeder::after_arrival();
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < OCTET_QUERY_WIDTH / 16; step++)
@@ -155,6 +114,7 @@ struct Scorer : Member<T> {
             wgmma<T>(flat(scores), along(shared.queries.bands[TAIL_BANDS], step), along(&body.rotated, step));
         wgmma_commit();
         shared.tail_arrived[use].wait(use / TAILS);
+        Feeder::after_arrival();
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < TAIL_WIDTH / 16; step++)
@@ -239,64 +199,7 @@ struct Scorer : Member<T> {
     }
 };
 
-/* Walks the team's pages ahead of the arithmetic. Issuing a copy is slow, so each adding warp brings one band of the
- * latents, and the first few do one more thing each. */
-struct Feeder {
-    const Arguments &arguments;
-    Shared &shared;
-    int band;
-    int stretches = 0; /* begun so far */
-    int next_stretch = 0;
-    int table_index = 0;
-    int keys_left = 0;
-
-    __device__ unsigned lead() const
-    {
-        return band < BODY_BANDS ? BODIES : TAILS;
-    }
-
-    __device__ bool advance()
-    {
-        table_index++;
-        keys_left -= PAGE_TOKENS;
-        if (keys_left <= 0 && (stretches == 0 || next_stretch > 0)) {
-            const Stretch &stretch = shared.itinerary.stretch(arguments.plan.stretches, stretches++, next_stretch);
-            table_index = stretch.table_index;
-            keys_left = stretch.keys;
-            next_stretch = stretch.next;
-        }
-        return keys_left > 0;
-    }
-
-    __device__ void copy(void *to, int page, int column, Barrier &arrival) const
-    {
-        /* A team's blocks read the same pages at about the same time. */
-        arrival.arrive_expecting(BAND_BYTES);
-        copy_tile(to, arguments.kv_map, page * PAGE_TOKENS, column, arrival,
-                  gridDim.x > 1 ? EVICT_NORMAL : EVICT_FIRST);
-    }
-
-    /* Brings page number `use`. */
-    __device__ void feed(unsigned use)
-    {
-        if (!advance())
-            return;
-        if (threadIdx.x % WARP == 0) {
-            const int page = shared.itinerary.page(arguments.page_table, use, table_index);
-            if (band < BODY_BANDS)
-                copy(shared.bodies[use].latents.bands[band], page, band * TILE_COLUMNS, shared.body_arrived[use]);
-            else
-                copy(shared.tails[use].bands[band - BODY_BANDS], page, band * TILE_COLUMNS, shared.tail_arrived[use]);
-            if (band < TAIL_BANDS)
-                prefetch_tile(arguments.kv_map, page * PAGE_TOKENS, OCTET_QUERY_WIDTH + band * TILE_COLUMNS);
-            else if (band == TAIL_BANDS)
-                copy(&shared.bodies[use].rotated, page, LATENT_WIDTH, shared.body_arrived[use]);
-        }
-        __syncwarp();
-    }
-};
-
-template <typename T>
+template <typename T, typename Feeder>
 struct Adder : Member<T> {
     using Member<T>::arguments;
     using Member<T>::shared;
@@ -369,6 +272,7 @@ struct Adder : Member<T> {
     __device__ void run()
     {
         wait_for_previous();
+        feeder.start();
 #pragma unroll 1
         for (unsigned i = 0; i < feeder.lead(); i++) {
             if (i == 1 && feeder.keys_left > 0) /* or the queries would queue behind these pages too */
@@ -380,12 +284,12 @@ struct Adder : Member<T> {
 };
 
 /* A team's blocks lie along x. */
-template <typename T>
-__global__ void __launch_bounds__(THREADS, 1) decode([[maybe_unused]] const __grid_constant__ Arguments arguments)
+template <typename T, typename Feeder>
+__global__ void __launch_bounds__(THREADS, 1) decode([[maybe_unused]] const __grid_constant__ DecodeArguments arguments)
 {
 #if COMPILING_FOR_HOPPER
     extern __shared__ __align__(1024) char memory[];
-    auto &shared = *reinterpret_cast<Shared *>(memory);
+    auto &shared = *reinterpret_cast<DecodeMemory *>(memory);
     const int first_stretch = 1 + blockIdx.y;
     let_next_start();
     /* An idle team makes room for the next kernel. The first one stays, since some block must wait. */
@@ -394,12 +298,12 @@ __global__ void __launch_bounds__(THREADS, 1) decode([[maybe_unused]] const __gr
     shared.itinerary.copy(arguments.plan.stretches, arguments.page_table, first_stretch);
     if (threadIdx.x < BODIES) {
         prefetch_tile_map(arguments.kv_map);
-        shared.body_arrived[threadIdx.x].start(BODY_BANDS + 1);
+        shared.body_arrived[threadIdx.x].start((BODY_BANDS + 1) * Feeder::BAND_ARRIVALS);
         shared.weighed[threadIdx.x].start(WARPGROUP);
         if (threadIdx.x == 0)
             shared.has_queries.start(1);
         if (threadIdx.x < TAILS)
-            shared.tail_arrived[threadIdx.x].start(TAIL_BANDS);
+            shared.tail_arrived[threadIdx.x].start(TAIL_BANDS * Feeder::BAND_ARRIVALS);
         fence_async_proxy();
     }
     __syncthreads();
@@ -407,9 +311,9 @@ __global__ void __launch_bounds__(THREADS, 1) decode([[maybe_unused]] const __gr
     const int warp = uniform_warp();
     const Member<T> member = {arguments, shared, warp % 4};
     if (warp < 4)
-        Scorer<T>{member}.run();
+        Scorer<T, Feeder>{member}.run();
     else
-        Adder<T>{member, warp / 4 - 1, {arguments, shared, warp - 4}}.run();
+        Adder<T, Feeder>{member, warp / 4 - 1, {{arguments, shared, warp - 4}}}.run();
 #endif
 }
 
@@ -419,9 +323,16 @@ bool run_latent_decode(const LatentStep &step, Error *error)
 {
     return with_narrow_type(step.op.spec.kv_dtype, [&](auto zero) {
         using T = decltype(zero);
-        Arguments arguments = {{}, step.plan, step.batch.page_table, LatentLayer<T>(step.op).scale};
-        const Grid grid = {dim3(step.plan.team_blocks, step.plan.teams), THREADS, sizeof(Shared)};
+        const int *chosen_tokens = data_of<int>(step.op.chosen_tokens);
+        DecodeArguments arguments = {{},
+                                     step.plan,
+                                     chosen_tokens ? nullptr : step.batch.page_table,
+                                     chosen_tokens,
+                                     data_of<uint16_t>(step.op.kv),
+                                     LatentLayer<T>(step.op).scale};
+        const Grid grid = {dim3(step.plan.team_blocks, step.plan.teams), THREADS, sizeof(DecodeMemory)};
         return describe_entries(&arguments.kv_map, step.op, error) &&
-               launch(step.context, decode<T>, grid, error, arguments);
+               launch(step.context, chosen_tokens ? decode<T, ChosenFeeder> : decode<T, PageFeeder>, grid, error,
+                      arguments);
     });
 }

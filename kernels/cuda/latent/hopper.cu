@@ -94,11 +94,9 @@ bool run_expanded(const LatentStep &step, int pages, Linear *linear, Error *erro
     return true;
 }
 
-bool run(const Context &context, const LatentAttentionOp &op, const Launch &step, void *workspace, Linear *linear,
-         Error *error)
+bool run_planned(const Context &context, const LatentAttentionOp &op, const Launch &step, const LatentPlan &plan,
+                 Linear *linear, Error *error)
 {
-    Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
-    const LatentPlan plan = lay_out(context, op.spec, step.shape, carver);
     const int rows = step.shape.rows,
               absorbed_rows = plan.absorbed.has_long ? rows : std::min(rows, context.limits.slots);
     const LatentStep layer = {context, op, *step.batch, plan, rows, absorbed_rows};
@@ -107,6 +105,25 @@ bool run(const Context &context, const LatentAttentionOp &op, const Launch &step
             (run_absorb(layer, error) && run_latent_decode(layer, error) && run_finish(layer, error)));
 }
 
+bool run(const Context &context, const LatentAttentionOp &op, const Launch &step, void *workspace, Linear *linear,
+         Error *error)
+{
+    Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
+    return run_planned(context, op, step, lay_out(context, op.spec, step.shape, carver), linear, error);
+}
+
 } // namespace
+
+bool run_hopper_over_chosen(const Context &context, const LatentAttentionOp &op, const Launch &step, void *workspace,
+                            Error *error)
+{
+    Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
+    Shape unexpanded = step.shape;
+    unexpanded.long_pages = 0;
+    LatentPlan plan = lay_out(context, op.spec, unexpanded, carver);
+    plan.chosen_count = op.chosen_tokens->columns;
+    plan.item_rows = 1;
+    return plan_latent_step(context, plan, *step.batch, error) && run_planned(context, op, step, plan, nullptr, error);
+}
 
 const AttentionBackend HOPPER_LATENT_ATTENTION = {"hopper", supports, workspace_bytes, plan, nullptr, run};

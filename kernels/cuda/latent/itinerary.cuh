@@ -24,7 +24,7 @@ struct Itinerary {
             index = stretch.next;
         }
         count = min(count, PAGES);
-        if (int(threadIdx.x) < count)
+        if (page_table && int(threadIdx.x) < count)
             pages[threadIdx.x] = page_table[table_index];
         if (threadIdx.x == 0)
             page_count = count;

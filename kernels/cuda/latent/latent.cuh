@@ -12,6 +12,10 @@
  */
 extern const AttentionBackend HOPPER_LATENT_ATTENTION;
 
+/* Its absorbed way, over `op.chosen_tokens`, for a spec that it supports. It makes its own plan. */
+bool run_hopper_over_chosen(const Context &context, const LatentAttentionOp &op, const Launch &step, void *workspace,
+                            Error *error);
+
 /* Slow and plain, for any widths, type and GPU. */
 extern const AttentionBackend REFERENCE_LATENT_ATTENTION;
 /* Its first kernel. */

@@ -46,7 +46,10 @@ struct Planner {
         const int later_rows = sequence.first_row + sequence.row_count - row, rows = min(plan.item_rows, later_rows);
         if ((row - sequence.first_row) % plan.item_rows != 0)
             return {};
-        return {sequence.slot * batch.limits.pages_per_slot, rows, sequence.kv_length - later_rows + rows};
+        const int keys = sequence.kv_length - later_rows + rows;
+        if (plan.chosen_count)
+            return {row * plan.chosen_count, rows, min(keys, plan.chosen_count)};
+        return {sequence.slot * batch.limits.pages_per_slot, rows, keys};
     }
 
     __device__ Deal choose_deal() const
@@ -77,7 +80,7 @@ struct Planner {
             const bool opens_run = from - run_start <= GAP_PAGES;
             const bool closes_run = start + deal.extent(item) >= run_end || row + item.rows == end_row;
             plan.stretches[opens_run ? 1 + first_team + split : item_index] = {
-                item.table_index + from - start,
+                item.table_index + (plan.chosen_count ? skipped_keys : from - start),
                 min(item.keys - skipped_keys, min(run_end - from, item.pages()) * PAGE_TOKENS),
                 closes_run ? 0 : item_index + item.rows,
                 row * plan.heads,

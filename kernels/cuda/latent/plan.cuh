@@ -16,7 +16,7 @@ constexpr int VALUE_WIDTH = 128;
 constexpr int BLOCK_QUERIES = 64;
 
 struct alignas(16) Stretch {
-    int table_index; /* of its first page, in Batch.page_table */
+    int table_index; /* of its first page, in Batch.page_table; or of its first chosen token */
     int keys;        /* 0 ends a team's list */
     int next;        /* index of the team's next stretch */
     int first_query;
@@ -61,6 +61,7 @@ struct LatentPlan {
     Selection absorbed;
     bool expands;
     bool splits_keys;
+    int chosen_count; /* if not 0, each row is an item, over at most so many tokens of its own choice */
     LatentCounts *counts;
 
     int item_rows;

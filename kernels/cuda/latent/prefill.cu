@@ -220,10 +220,15 @@ struct Consumer {
                 return;
             Fragments<VALUE_WIDTH> totals = {};
             Softmax softmax = resume(tile);
-            loop.run(
-                totals, softmax, shared.queries, {tile.first_key, tile.end_key, tile.first_position + 1}, key_use,
-                [&](int half, int key) { return min(tile.first_position + own_row(half) + 1, tile.end_key) - key; },
-                [&] { shared.query_barriers.release(query_use); });
+            auto mask = [&](Fragments<KEY_TILE> &scores, int key, bool is_masked) {
+                auto visible = [&](int half) {
+                    return min(tile.first_position + own_row(half) + 1, tile.end_key) - key;
+                };
+                if (is_masked)
+                    mask_scores(scores, {visible(0), visible(1)});
+            };
+            loop.run(totals, softmax, shared.queries, {tile.first_key, tile.end_key, tile.first_position + 1}, key_use,
+                     mask, [&] { shared.query_barriers.release(query_use); });
             store(tile, totals, softmax);
         }
     }
