@@ -1,5 +1,7 @@
 sluice_library(sluice_common FOLDERS options USES PkgConfig::json PkgConfig::xxhash PkgConfig::yaml Threads::Threads m)
 target_compile_definitions(sluice_common PUBLIC SLUICE_VERSION="${PROJECT_VERSION}")
+# These round every weight that is quantized at load.
+set_source_files_properties(dtype.c weight_codes.c PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-fopenmp-simd")
 
 # The tuned tiles are built in, so that the program needs no file beside it.
 file(GLOB tunings CONFIGURE_DEPENDS expert_tuning/*.json)

@@ -58,25 +58,22 @@ static float widen_byte(uint8_t byte, DType dtype)
     return (byte & 0x7f) == 0x7f ? NAN : widen_half((uint16_t)((byte & 0x80) << 8 | (byte & 0x7f) << 7)) * 256;
 }
 
-static uint8_t narrow_to_byte(float value, DType dtype)
+static inline uint8_t narrow_to_byte(float value, DType dtype)
 {
     int fraction_bits = dtype == DTYPE_E4M3 ? 3 : 2, bias = dtype == DTYPE_E4M3 ? 7 : 15,
         lost_bits = 23 - fraction_bits;
     float largest = dtype == DTYPE_E4M3 ? 448 : 57344;
-    uint8_t sign = signbit(value) ? 0x80 : 0;
-    if (isnan(value))
-        return sign | 0x7f;
+    uint32_t sign = (Single){.value = value}.bits >> 24 & 0x80;
     Single single = {.value = fabsf(value) < largest ? fabsf(value) : largest};
-    if (single.bits >> 23 <= (uint32_t)(127 - bias)) {
-        /* Adding a number whose last place is the smallest subnormal does the rounding. */
-        Single rounder = {.bits = (uint32_t)(128 - bias + lost_bits) << 23};
-        return sign | (uint8_t)(Single){.value = single.value + rounder.value}.bits;
-    }
-    single.bits += (1u << (lost_bits - 1)) - 1 + (single.bits >> lost_bits & 1);
-    return sign | (uint8_t)((single.bits >> lost_bits) - ((127 - bias) << fraction_bits));
+    /* Adding a number whose last place is the smallest subnormal does the rounding. */
+    Single rounder = {.bits = (uint32_t)(128 - bias + lost_bits) << 23};
+    uint32_t subnormal = (Single){.value = single.value + rounder.value}.bits;
+    uint32_t rounded = single.bits + (1u << (lost_bits - 1)) - 1 + (single.bits >> lost_bits & 1);
+    uint32_t normal = (rounded >> lost_bits) - ((127 - bias) << fraction_bits);
+    return (uint8_t)(sign | (isnan(value) ? 0x7f : single.bits >> 23 <= (uint32_t)(127 - bias) ? subnormal : normal));
 }
 
-static float load(const char *at, DType dtype)
+static inline float load(const char *at, DType dtype)
 {
     float single;
     uint16_t narrow;
@@ -90,7 +87,7 @@ static float load(const char *at, DType dtype)
     return dtype == DTYPE_F16 ? widen_half(narrow) : (Single){.bits = (uint32_t)narrow << 16}.value;
 }
 
-static void store(char *at, DType dtype, float value)
+static inline void store(char *at, DType dtype, float value)
 {
     if (dtype == DTYPE_F32) {
         memcpy(at, &value, sizeof value);
@@ -104,13 +101,24 @@ static void store(char *at, DType dtype, float value)
     memcpy(at, &narrow, sizeof narrow);
 }
 
+static inline __attribute__((always_inline)) void convert(char *restrict to, DType to_dtype, const char *restrict from,
+                                                          DType from_dtype, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        store(to + i * dtype_bytes(to_dtype), to_dtype, load(from + i * dtype_bytes(from_dtype), from_dtype));
+}
+
+/* Quantizing at load takes every weight through the pairs named here, whose loops the compiler can then vectorize. */
 void dtype_convert(void *to, DType to_dtype, const void *from, DType from_dtype, size_t count)
 {
-    size_t to_bytes = dtype_bytes(to_dtype), from_bytes = dtype_bytes(from_dtype);
-    if (to_dtype == from_dtype && count > 0) {
-        memcpy(to, from, count * to_bytes);
-        return;
-    }
-    for (size_t i = 0; i < count; i++)
-        store((char *)to + i * to_bytes, to_dtype, load((const char *)from + i * from_bytes, from_dtype));
+    if (to_dtype == from_dtype && count > 0)
+        memcpy(to, from, count * dtype_bytes(to_dtype));
+    else if (to_dtype == DTYPE_F32 && from_dtype == DTYPE_BF16)
+        convert(to, DTYPE_F32, from, DTYPE_BF16, count);
+    else if (to_dtype == DTYPE_F32 && from_dtype == DTYPE_F16)
+        convert(to, DTYPE_F32, from, DTYPE_F16, count);
+    else if (to_dtype == DTYPE_E4M3 && from_dtype == DTYPE_F32)
+        convert(to, DTYPE_E4M3, from, DTYPE_F32, count);
+    else
+        convert(to, to_dtype, from, from_dtype, count);
 }

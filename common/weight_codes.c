@@ -8,6 +8,7 @@
 enum {
     E2M1_SIGN = 8,
     INT4_LARGEST = 15,
+    RUN_VALUES = 256,
 };
 
 static const float E2M1_MAGNITUDES[E2M1_SIGN] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
@@ -58,18 +59,29 @@ static float choose_scale(WeightCode code, float lowest, float highest)
     return isnormal(scale) ? scale : 1;
 }
 
+static void round_run(uint8_t *restrict codes, WeightCode code, const float *scaled, int32_t count, uint8_t zero)
+{
+    if (code == CODE_E4M3) {
+        dtype_convert(codes, DTYPE_E4M3, scaled, DTYPE_F32, count);
+    } else if (code == CODE_E2M1) {
+        for (int32_t i = 0; i < count; i++)
+            codes[i] = nearest_e2m1(scaled[i]);
+    } else {
+        float lowest = code == CODE_INT8 ? -127 : (float)-zero,
+              highest = code == CODE_INT8 ? 127 : (float)(INT4_LARGEST - zero);
+        for (int32_t i = 0; i < count; i++)
+            codes[i] = (uint8_t)(round_within(scaled[i], lowest, highest) + zero);
+    }
+}
+
 static void round_group(uint8_t *codes, WeightCode code, const float *values, int32_t count, float scale, uint8_t zero)
 {
-    for (int32_t i = 0; i < count; i++) {
-        float scaled = values[i] / scale;
-        if (code == CODE_E4M3)
-            dtype_convert(&codes[i], DTYPE_E4M3, &scaled, DTYPE_F32, 1);
-        else if (code == CODE_E2M1)
-            codes[i] = nearest_e2m1(scaled);
-        else if (code == CODE_INT8)
-            codes[i] = (uint8_t)round_within(scaled, -127, 127);
-        else
-            codes[i] = (uint8_t)(round_within(scaled, (float)-zero, (float)(INT4_LARGEST - zero)) + zero);
+    float scaled[RUN_VALUES];
+    for (int32_t first = 0; first < count; first += RUN_VALUES) {
+        int32_t length = MIN(RUN_VALUES, count - first);
+        for (int32_t i = 0; i < length; i++)
+            scaled[i] = values[first + i] / scale;
+        round_run(codes + first, code, scaled, length, zero);
     }
 }
 
@@ -79,6 +91,7 @@ void loose_row_quantize(LooseRow row, WeightFormat format, const float *values, 
     for (int32_t group = 0; group < layout.groups; group++) {
         int32_t first = group * layout.group_columns, count = MIN(layout.group_columns, columns - first);
         float lowest = -largest, highest = largest;
+#pragma omp simd reduction(min : lowest) reduction(max : highest)
         for (int32_t i = first; i < first + count; i++) {
             lowest = MIN(values[i], lowest);
             highest = MAX(values[i], highest);
