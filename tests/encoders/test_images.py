@@ -141,7 +141,7 @@ def test_a_batch_survives_preemption(serve, server, family, exact, tolerance):
     texts = [f"{number} {family.placeholder}?" for number in range(3)] + ["no picture"]
     images = [URLS[0], [URLS[1]], URLS[0], None]
     long = {"sampling_params": {"temperature": 0, "max_new_tokens": 150, "ignore_eos": True}}
-    small = serve(*exact, "--max-total-tokens", 512, model=family.folder)
+    small = serve(*exact, "--max-total-tokens", 576, "--page-size", 64, model=family.folder)
     found = outputs(small, texts, images, **long)
     assert sum(meta["num_retractions"] for _, meta in found) > 0
     for text, image, (logprobs, _) in zip(texts, images, found, strict=True):

@@ -86,16 +86,17 @@ def test_language_task_and_context(audio, whisper):
 
 
 @pytest.mark.sanitized
-def test_a_long_recording_is_cut_at_its_pauses(audio, whisper):
+def test_a_long_recording_is_cut_at_its_pauses(audio, whisper, device):
     pause = np.zeros(RATE // 10, np.float32)
     samples = np.concatenate([part for seed in range(4) for part in (sound(1.75, seed), pause)])[: -len(pause)]
     request = {"model": "any", "file": sound_file(samples), "language": "en"}
     reply = audio.transcriptions.create(**request, response_format="verbose_json")
     edges = [round(segment.start * RATE) for segment in reply.segments] + [len(samples)]
     assert edges == [0, *(round(RATE * (1.85 * i - 0.05)) for i in (1, 2, 3)), len(samples)]
-    expected = [
-        whisper.transcribe(samples[start:end], language="en") for start, end in zip(edges, edges[1:], strict=False)
-    ]
+    pieces = [samples[start:end] for start, end in zip(edges, edges[1:], strict=False)]
+    expected = [audio.transcriptions.create(**request | {"file": sound_file(piece)}).text for piece in pieces]
+    if device == "cpu":  # At 16 bits, a near tie sends a random model's text another way.
+        assert expected == [whisper.transcribe(piece, language="en") for piece in pieces]
     assert [segment.text for segment in reply.segments] == expected
     assert len(set(expected)) > 1
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from models.checkpoints import FAMILIES, SHAPE, WINDOW, edit_config, randomize, write_tokenizer
+from models.checkpoints import FAMILIES, SHAPE, WINDOW, edit_config, randomize, write_checkpoint, write_tokenizer
 from models.reference import (
     FLOAT32_TOLERANCE,
     NEW_TOKENS,
@@ -129,12 +129,14 @@ def marked_prompt(length, *markers):
 
 @pytest.mark.sanitized
 @pytest.mark.parametrize(("family", "rule"), [("llama", "document"), ("llama", "prefix-lm"), ("deepseek-v2", "spans")])
-def test_mask_rule(serve, checkpoint, finest_dtype, tolerance, family, rule):
+def test_mask_rule(serve, tmp_path, finest_dtype, tolerance, family, rule):
     """The pool is too small for all the requests to finish together, so some are preempted and computed again."""
     flags = ("--attention-backend", "flex_attention", "--attention-mask", rule, "--attention-mask-token", MARKER)
     sizes = ("--chunked-prefill-size", 224, "--max-total-tokens", 448, "--page-size", PAGE)
-    server = serve("--dtype", finest_dtype, *flags, *sizes, model=checkpoint(family))
-    model = load_reference(checkpoint(family))
+    # No layer has experts, as rounding can flip a near tie between them.
+    folder = write_checkpoint(tmp_path, family, first_k_dense_replace=SHAPE["num_hidden_layers"])
+    server = serve("--dtype", finest_dtype, *flags, *sizes, "--max-running-requests", 16, model=folder)
+    model = load_reference(folder)
     prompts = [marked_prompt(200, 20, 63, 64, 190), marked_prompt(30), marked_prompt(70, 0, 66), marked_prompt(9, 4)]
     for _ in range(2):
         replies = generate(server, prompts, {"max_new_tokens": 60})
