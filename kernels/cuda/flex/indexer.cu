@@ -2,9 +2,9 @@
  * tokens than it may choose is not scored. */
 #include <algorithm>
 
-#include "kernels/cuda/attention/layer.cuh"
 #include "kernels/cuda/flex/flex.cuh"
 #include "kernels/cuda/flex/products.cuh"
+#include "kernels/cuda/flex/ranking.cuh"
 #include "kernels/cuda/latent/octets.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
@@ -16,7 +16,6 @@ constexpr int SCORE_THREADS = PAGE_TOKENS / WARP_ROWS * WARP;
 constexpr int SCORE_BLOCKS_PER_SM = 3;
 constexpr int BLOCK_ROWS_MAX = 4;                /* that share one reading of a sequence's keys */
 constexpr int TILE_HEADS = 64, TILE_WIDTH = 128; /* DeepSeek's, for which tensor cores score */
-constexpr int CHOOSE_THREADS = 1024;
 
 template <typename T>
 struct Indexer {
@@ -55,49 +54,6 @@ struct Indexer {
             to[i] = T(low * angles[i] - high * angles[half + i]);
             to[half + i] = T(high * angles[i] + low * angles[half + i]);
         }
-    }
-};
-
-/* A batch of rows, and their tokens' ranks: scores as integers, in the floats' order. */
-struct Ranking {
-    uint32_t *ranks;
-    size_t row_tokens;
-    int first_row;
-    int chosen_count;
-    int block_rows; /* for scoring */
-
-    __device__ uint32_t *of(int row) const
-    {
-        return ranks + (row - first_row) * row_tokens;
-    }
-
-    __device__ void set(int row, int token, float score) const
-    {
-        const uint32_t bits = __float_as_uint(score);
-        of(row)[token] = bits >> 31 ? ~bits : bits | 1U << 31;
-    }
-};
-
-/* A row that is padding has no tokens. */
-struct Row {
-    int number;
-    int length = 0;
-    int end = number + 1; /* of its sequence's rows */
-    const int *pages = nullptr;
-
-    __device__ Row(const Batch &batch, int number) : number(number)
-    {
-        if (number >= batch.counts->rows)
-            return;
-        const Sequence &sequence = find_last(batch.sequences, batch.counts->sequences, &Sequence::first_row, number);
-        length = batch.row_position[number] + 1;
-        end = sequence.first_row + sequence.row_count;
-        pages = batch.page_table + size_t(sequence.slot) * batch.limits.pages_per_slot;
-    }
-
-    __device__ int kv_index(int token) const
-    {
-        return pages[token / PAGE_TOKENS] * PAGE_TOKENS + token % PAGE_TOKENS;
     }
 };
 
@@ -286,106 +242,6 @@ __global__ void __launch_bounds__(SCORE_THREADS, SCORE_BLOCKS_PER_SM)
     }
 }
 
-/* Calls `visit(token, rank)` for this thread's tokens from `first` on, `stride` apart, at least until `end`. Loads go
- * in batches, since each takes long. */
-template <typename Visit>
-__device__ void for_each_rank(const uint32_t *ranks, int count, int first, int end, int stride, Visit visit)
-{
-    constexpr int AT_ONCE = 8;
-    for (; first < end; first += AT_ONCE * stride) {
-        uint32_t loaded[AT_ONCE];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            loaded[i] = ranks[min(first + i * stride, count - 1)];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++)
-            visit(first + i * stride, loaded[i]);
-    }
-}
-
-/* The lowest rank among the best, and how many tokens of that rank are among them. */
-struct Cut {
-    uint32_t rank;
-    int ties;
-};
-
-/* The whole block finds it, a byte at a time from the top. */
-__device__ Cut find_cut(const uint32_t *ranks, int count, int wanted)
-{
-    constexpr int BYTE_VALUES = 256;
-    __shared__ int counts[BYTE_VALUES];
-    __shared__ Cut found;
-    Cut cut = {0, wanted};
-    for (int shift = 24; shift >= 0; shift -= 8) {
-        if (threadIdx.x < BYTE_VALUES)
-            counts[threadIdx.x] = 0;
-        __syncthreads();
-        for_each_rank(ranks, count, threadIdx.x, count, CHOOSE_THREADS, [&](int token, uint32_t rank) {
-            if (const uint32_t byte = (rank ^ cut.rank) >> shift; byte < BYTE_VALUES && token < count)
-                atomicAdd(&counts[byte], 1);
-        });
-        __syncthreads();
-        if (threadIdx.x < BYTE_VALUES) {
-            int above = 0;
-            for (int byte = threadIdx.x + 1; byte < BYTE_VALUES; byte++)
-                above += counts[byte];
-            if (above < cut.ties && above + counts[threadIdx.x] >= cut.ties)
-                found = {cut.rank | threadIdx.x << shift, cut.ties - above};
-        }
-        __syncthreads();
-        cut = found;
-    }
-    return cut;
-}
-
-/* Each warp takes a run of the tokens, counts what it will keep, and then writes it after the earlier warps'. */
-__global__ void __launch_bounds__(CHOOSE_THREADS) choose(int *out, Ranking ranking, Batch batch)
-{
-    constexpr int WARPS = CHOOSE_THREADS / WARP;
-    __shared__ int warp_above[WARPS], warp_ties[WARPS];
-    wait_for_previous();
-    const Row row(batch, ranking.first_row + blockIdx.x);
-    int *chosen = out + size_t(row.number) * ranking.chosen_count;
-    if (row.length <= ranking.chosen_count) {
-        for (int token = threadIdx.x; token < row.length; token += CHOOSE_THREADS)
-            chosen[token] = row.kv_index(token);
-        return;
-    }
-    const uint32_t *ranks = ranking.of(row.number);
-    const Cut cut = find_cut(ranks, row.length, ranking.chosen_count);
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, run = ROUND_UP(DIVIDE_UP(row.length, WARPS), WARP);
-    int above = 0, ties = 0;
-    auto go_through_run = [&](bool writes) {
-        const int end = (warp + 1) * run;
-        for_each_rank(ranks, row.length, warp * run + lane, end, WARP, [&](int token, uint32_t rank) {
-            const bool is_own = token < min(end, row.length);
-            const bool is_above = is_own && rank > cut.rank, is_tie = is_own && rank == cut.rank;
-            const unsigned aboves = __ballot_sync(ALL_LANES, is_above), tied = __ballot_sync(ALL_LANES, is_tie);
-            const unsigned earlier_lanes = (1U << lane) - 1;
-            const int earlier_ties = ties + __popc(tied & earlier_lanes);
-            if (writes && (is_above || (is_tie && earlier_ties < cut.ties)))
-                chosen[above + __popc(aboves & earlier_lanes) + min(earlier_ties, cut.ties)] = token;
-            above += __popc(aboves);
-            ties += __popc(tied);
-        });
-    };
-    go_through_run(false);
-    if (lane == 0) {
-        warp_above[warp] = above;
-        warp_ties[warp] = ties;
-    }
-    __syncthreads();
-    above = ties = 0;
-    for (int earlier = 0; earlier < warp; earlier++) {
-        above += warp_above[earlier];
-        ties += warp_ties[earlier];
-    }
-    go_through_run(true);
-    __syncthreads();
-    for (int i = threadIdx.x; i < ranking.chosen_count; i += CHOOSE_THREADS)
-        chosen[i] = row.kv_index(chosen[i]);
-}
-
 size_t row_tokens(const Context &context)
 {
     return size_t(context.limits.pages_per_slot) * PAGE_TOKENS;
@@ -416,7 +272,7 @@ bool run(const Context &context, const IndexTokensOp &op, const Launch &step, vo
             std::clamp(SCORE_BLOCKS_PER_SM * context.sm_count / groups, 1, context.limits.pages_per_slot);
         if (!launch(context, score, {dim3(groups, page_blocks), SCORE_THREADS, shared_bytes}, error, indexer, ranking,
                     *step.batch) ||
-            !launch(context, choose, {dim3(rows), CHOOSE_THREADS}, error, data_of<int>(op.out), ranking, *step.batch))
+            !run_choose(context, ranking, rows, *step.batch, data_of<int>(op.out), error))
             return false;
     }
     return true;
