@@ -6,7 +6,7 @@
 #include "kernels/cuda/encoder/encoder.cuh"
 #include "kernels/cuda/flex/flex.cuh"
 #include "kernels/cuda/guess.cuh"
-#include "kernels/cuda/low_rank.cuh"
+#include "kernels/cuda/low_rank/low_rank.cuh"
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/quantized/quantized.cuh"
 
