@@ -234,8 +234,8 @@ bool describe_byte_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, ui
                          uint32_t tile_rows, Error *error);
 
 /* The same, for tiles that land as they lie and are up to 1024 bytes wide. Their `column` counts 32-bit words. */
-bool describe_plain_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint32_t tile_rows,
-                          uint32_t tile_row_bytes, Error *error);
+bool describe_plain_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint64_t stride,
+                          uint32_t tile_rows, uint32_t tile_row_bytes, Error *error);
 
 __device__ inline void copy_tile(void *shared, const CUtensorMap &map, int row, int column, Barrier &arrival,
                                  uint64_t policy)

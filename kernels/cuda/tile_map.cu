@@ -39,8 +39,8 @@ bool describe_byte_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, ui
     return describe(map, matrix, rows, row_bytes, stride, tile_rows, TILE_ROW_BYTES, true, error);
 }
 
-bool describe_plain_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint32_t tile_rows,
-                          uint32_t tile_row_bytes, Error *error)
+bool describe_plain_tiles(CUtensorMap *map, const void *matrix, uint64_t rows, uint64_t row_bytes, uint64_t stride,
+                          uint32_t tile_rows, uint32_t tile_row_bytes, Error *error)
 {
-    return describe(map, matrix, rows, row_bytes, row_bytes, tile_rows, tile_row_bytes, false, error);
+    return describe(map, matrix, rows, row_bytes, stride, tile_rows, tile_row_bytes, false, error);
 }

@@ -1,5 +1,7 @@
 #include "tests/ops/coded_weight.h"
 
+#include <string.h>
+
 #include "common/weight_codes.h"
 
 Array *rig_weight(Rig *rig, unsigned features, int32_t matrices, int32_t matrix_rows, int32_t columns)
@@ -22,14 +24,14 @@ Array *rig_weight(Rig *rig, unsigned features, int32_t matrices, int32_t matrix_
     return weight;
 }
 
-static void randomize_row(Rig *rig, LooseRow row, const Tensor *tensor, float deviation)
+static void randomize_row(Rig *rig, LooseRow row, const Tensor *tensor, const float *values, float deviation)
 {
     static const float CODE_DEVIATIONS[] = {[CODE_INT8] = 74, [CODE_E4M3] = 100, [CODE_INT4] = 6.5f, [CODE_E2M1] = 3};
     WeightCode code = tensor->format.code;
     for (int32_t i = 0; i < tensor->columns; i++)
         do
             row.codes[i] = (uint8_t)rig_random(rig, 1 << code_bits(code));
-        while (isnan(code_value(code, row.codes[i])));
+        while (isnan(values[row.codes[i]]));
     for (int32_t group = 0; group < coded_row(tensor->format, tensor->columns).groups; group++) {
         row.scales[group] = ldexpf(1, ilogbf(deviation / CODE_DEVIATIONS[code]) - 1 + (int)rig_random(rig, 3));
         row.zeros[group] = code == CODE_INT4 ? (uint8_t)rig_random(rig, 16) : 0;
@@ -51,23 +53,26 @@ static void fill_codes(Rig *rig, Array *weight, float deviation)
     int32_t columns = tensor->columns, *order = NEW_ARRAY(int32_t, columns);
     CodedRow layout = coded_row(tensor->format, columns);
     LooseRow loose = {NEW_ARRAY(uint8_t, columns), NEW_ARRAY(float, layout.groups), NEW_ARRAY(uint8_t, layout.groups)};
-    char *packed = NEW_ARRAY(char, layout.bytes), *device = tensor->data;
+    char *packed = NEW_ARRAY(char, tensor_bytes(tensor));
+    float values[UINT8_MAX + 1];
+    for (int32_t bits = 0; bits <= UINT8_MAX; bits++)
+        values[bits] = code_value(tensor->format.code, (uint8_t)bits);
     for (int32_t i = 0; i < columns; i++)
         order[i] = i;
     for (int32_t row = 0; row < tensor->rows; row++) {
         if (tensor->format.ordered_rows && row % tensor->format.ordered_rows == 0) {
             shuffle(rig, order, columns);
-            rig_write(rig, device + tensor_order_offset(tensor, row), order, columns * sizeof *order);
+            memcpy(packed + tensor_order_offset(tensor, row), order, columns * sizeof *order);
         }
-        randomize_row(rig, loose, tensor, deviation);
-        loose_row_pack(packed, loose, tensor->format, columns, columns);
-        rig_write(rig, device + tensor_row_offset(tensor, row), packed, layout.bytes);
+        randomize_row(rig, loose, tensor, values, deviation);
+        loose_row_pack(packed + tensor_row_offset(tensor, row), loose, tensor->format, columns, columns);
         for (int32_t i = 0; i < columns; i++) {
             int32_t group = i / layout.group_columns;
             weight->given[(size_t)row * columns + order[i]] =
-                (code_value(tensor->format.code, loose.codes[i]) - (float)loose.zeros[group]) * loose.scales[group];
+                (values[loose.codes[i]] - (float)loose.zeros[group]) * loose.scales[group];
         }
     }
+    rig_write(rig, tensor->data, packed, tensor_bytes(tensor));
     free(order);
     free(loose.codes);
     free(loose.scales);

@@ -145,11 +145,11 @@ static void poison(Rig *rig, const char *device, size_t bytes)
 
 void rig_write(Rig *rig, const void *device, const void *host, size_t bytes)
 {
-    CHECK(bytes <= STAGING_BYTES);
-    if (bytes == 0)
-        return;
-    memcpy(rig->staging, host, bytes);
-    send_staging(rig, device, bytes);
+    for (size_t done = 0; done < bytes; done += STAGING_BYTES) {
+        size_t count = MIN(bytes - done, STAGING_BYTES);
+        memcpy(rig->staging, (const char *)host + done, count);
+        send_staging(rig, (const char *)device + done, count);
+    }
 }
 
 void rig_read(Rig *rig, void *host, const void *device, size_t bytes)

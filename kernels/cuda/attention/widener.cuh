@@ -23,8 +23,8 @@ struct ByteQueue {
 
     static bool describe(CUtensorMap *map, const Tensor &pool, Error *error)
     {
-        return describe_plain_tiles(map, pool.data, uint64_t(pool.rows) * (pool.columns / WIDTH), WIDTH, PAGE_TOKENS,
-                                    WIDTH, error);
+        return describe_plain_tiles(map, pool.data, uint64_t(pool.rows) * (pool.columns / WIDTH), WIDTH, WIDTH,
+                                    PAGE_TOKENS, WIDTH, error);
     }
 
     /* For the producer. The rows are those of two pages, from Layer::first_pool_row. */

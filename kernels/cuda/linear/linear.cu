@@ -9,7 +9,7 @@
 constexpr int TILE_OUTPUTS_MIN = 64;
 constexpr int CODED_ROWS_MAX = 128;
 constexpr int TILED_CODES_ROWS_MAX = 192;
-constexpr int NARROWED_ROWS_MIN = 65;
+constexpr int NARROWED_TILE_ROWS_MAX = 128;
 constexpr int NARROWED_WIDTH_MIN = 512; /* a smaller product takes no longer than narrowing its input */
 
 enum class Kernel {
@@ -19,7 +19,8 @@ enum class Kernel {
     LIBRARY,
     CODED,
     WIDENED,
-    NARROWED,
+    NARROWED_TILE,
+    NARROWED_WIDE,
 };
 
 struct Linear {
@@ -109,41 +110,6 @@ int linear_norm_parts(Linear *linear, const Normed &normed)
     return normed.squares ? linear->norm_parts[normed.squares->data] : 0;
 }
 
-static Kernel choose_quantized_kernel(const Context &context, const LinearOp &op, int rows)
-{
-    if (rows >= NARROWED_ROWS_MIN && may_narrow(context, op))
-        return Kernel::NARROWED;
-    const bool is_tiled = has_fused_kernels(context, op) && has_tiles(op.weight->format);
-    if (rows > (is_tiled ? TILED_CODES_ROWS_MAX : CODED_ROWS_MAX) && may_widen(context, op))
-        return Kernel::WIDENED;
-    return is_tiled ? Kernel::TILE : Kernel::CODED;
-}
-
-static Kernel choose_kernel(const Context &context, const LinearOp &op, int rows)
-{
-    if (op.weight->format.code)
-        return choose_quantized_kernel(context, op, rows);
-    if (!has_fused_kernels(context, op))
-        return Kernel::LIBRARY;
-    if (rows <= STREAM_ROWS_MAX && !context.deterministic)
-        return Kernel::STREAM;
-    /* The wider the model, the longer its products stay bound by their weights. */
-    const bool is_large = MIN(op.weight->rows, op.weight->columns) >= 4096;
-    if (rows <= (is_large ? 128 : 64))
-        return Kernel::TILE;
-    /* cuBLASLt has more tile shapes, but needs a second kernel for SwiGLU, and its sums depend on the batch. */
-    const bool wide_wins = op.epilogue == LINEAR_SWIGLU || (op.epilogue == LINEAR_STORE && is_large && rows >= 4096);
-    return wide_wins || context.deterministic ? Kernel::WIDE : Kernel::LIBRARY;
-}
-
-/* Values that have not been divided yet can pass the range of float16, so only bfloat16 leaves a norm unfinished. */
-static bool can_fuse_norm(const Context &context, const LinearOp &op, Kernel kernel)
-{
-    const int tile_outputs = kernel == Kernel::CODED ? CODED_TILE_ROWS : TILE_OUTPUTS_MIN;
-    return (kernel == Kernel::STREAM || kernel == Kernel::TILE || kernel == Kernel::CODED) && !context.deterministic &&
-           op.weight->dtype == DTYPE_BF16 && op.update.out.squares && op.weight->rows <= NORM_PARTS * tile_outputs;
-}
-
 static Product describe(Linear &linear, const LinearOp &op, int rows)
 {
     Product product = {};
@@ -171,6 +137,47 @@ static Product describe(Linear &linear, const LinearOp &op, int rows)
     return product;
 }
 
+static Kernel choose_quantized_kernel(const Context &context, const LinearOp &op, int rows)
+{
+    const bool is_tiled = has_fused_kernels(context, op) && has_tiles(op.weight->format);
+    if (rows > (is_tiled ? TILED_CODES_ROWS_MAX : CODED_ROWS_MAX) && may_widen(context, op))
+        return Kernel::WIDENED;
+    return is_tiled ? Kernel::TILE : Kernel::CODED;
+}
+
+static Kernel choose_kernel(const Context &context, const LinearOp &op, const Product &product)
+{
+    const int rows = product.rows;
+    if (may_narrow(context, op))
+        return rows <= NARROWED_TILE_ROWS_MAX ? Kernel::NARROWED_TILE : Kernel::NARROWED_WIDE;
+    if (has_fused_kernels(context, op) && has_tiles(product.format) && !context.deterministic &&
+        can_stream(context, product))
+        return Kernel::STREAM;
+    if (op.weight->format.code)
+        return choose_quantized_kernel(context, op, rows);
+    if (!has_fused_kernels(context, op))
+        return Kernel::LIBRARY;
+    /* The wider the model, the longer its products stay bound by their weights. */
+    const bool is_large = MIN(op.weight->rows, op.weight->columns) >= 4096;
+    if (rows <= (is_large ? 128 : 64))
+        return Kernel::TILE;
+    /* cuBLASLt has more tile shapes, but needs a second kernel for SwiGLU, and its sums depend on the batch. */
+    const bool splits_well = op.epilogue == LINEAR_RESIDUAL && is_large && rows <= 256 && op.weight->columns >= 8192;
+    const bool wide_wins =
+        op.epilogue == LINEAR_SWIGLU || splits_well || (op.epilogue == LINEAR_STORE && is_large && rows >= 4096);
+    return wide_wins || context.deterministic ? Kernel::WIDE : Kernel::LIBRARY;
+}
+
+/* Values that have not been divided yet can pass the range of float16, so only bfloat16 leaves a norm unfinished. */
+static bool can_fuse_norm(const Context &context, const LinearOp &op, Kernel kernel)
+{
+    const int tile_outputs = kernel == Kernel::CODED ? CODED_TILE_ROWS : TILE_OUTPUTS_MIN;
+    return (kernel == Kernel::STREAM || kernel == Kernel::TILE || kernel == Kernel::NARROWED_TILE ||
+            kernel == Kernel::CODED) &&
+           !context.deterministic && op.weight->dtype == DTYPE_BF16 && op.update.out.squares &&
+           op.weight->rows <= NORM_PARTS * tile_outputs;
+}
+
 static bool run_with_separate_norm(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
 {
     LinearOp without_norm = op;
@@ -193,16 +200,18 @@ static bool run_widened(Linear *linear, const Context &context, const LinearOp &
 
 bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error)
 {
-    const Kernel kernel = choose_kernel(context, op, rows);
+    Product product = describe(*linear, op, rows);
+    const Kernel kernel = choose_kernel(context, op, product);
     if (kernel == Kernel::WIDENED)
         return run_widened(linear, context, op, rows, error);
     if (op.epilogue == LINEAR_RESIDUAL && op.update.norm_weight && !can_fuse_norm(context, op, kernel))
         return run_with_separate_norm(linear, context, op, rows, error);
 
-    Product product = describe(*linear, op, rows);
-    if (kernel == Kernel::NARROWED)
-        return narrow_input(context, op.weight->dtype, &product, linear->scratch, error) &&
-               run_wide_product(context, op.weight->dtype, product, error);
+    if ((kernel == Kernel::NARROWED_TILE || kernel == Kernel::NARROWED_WIDE) &&
+        !narrow_input(context, op.weight->dtype, &product, linear->scratch, error))
+        return false;
+    if (kernel == Kernel::NARROWED_WIDE)
+        return run_wide_product(context, op.weight->dtype, product, error);
     if (kernel == Kernel::WIDE || kernel == Kernel::LIBRARY) {
         if (product.in_parts > 0 && !finish_input(context, op.weight->dtype, product, error))
             return false;

@@ -7,8 +7,9 @@
  * Ours need Hopper; other cards, and float32, use cuBLASLt throughout. The first two leave an RMS norm's division to
  * the next product. Deterministic mode keeps to tile.cu and wide.cu, which then add in the same order.
  *
- * A quantized weight goes to tile.cu, or to quantized/product.cu where that cannot read it. For many rows, either the
- * input is narrowed to E4M3 for wide.cu, or the weight is widened into the scratch and takes the above. */
+ * A quantized weight goes to the first two, or to quantized/product.cu where they cannot read it. For many rows it is
+ * widened into the scratch and takes the above. Where the input may be narrowed to E4M3, tile.cu and wide.cu multiply
+ * the codes as they are. */
 #pragma once
 
 #include "kernels/cuda/context.cuh"

@@ -29,8 +29,11 @@ struct Product {
     const float *in_scales; /* if set, `in` is E4M3, and each row has one of these */
 };
 
-/* Each returns through `out_parts` how many partial sums it leaves in a row of out_squares. */
 constexpr int STREAM_ROWS_MAX = 8;
+/* With a quantized weight, the input must also fit in shared memory. */
+bool can_stream(const Context &context, const Product &product);
+
+/* Each returns through `out_parts` how many partial sums it leaves in a row of out_squares. */
 bool run_stream_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 

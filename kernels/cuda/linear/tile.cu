@@ -2,8 +2,10 @@
  *
  * A block takes one tile of weight rows and one of the batch. Where that would leave SMs idle, a cluster of blocks
  * splits the inputs, and they add up each other's partial sums straight from shared memory. A quantized weight
- * differs only in how a stage is multiplied (code_reader.cuh). */
+ * differs only in how a stage is multiplied (code_reader.cuh). If the input is E4M3 too, both are taken as plain
+ * operands, and their scales are applied to the finished sums. */
 #include <cooperative_groups.h>
+#include <cuda_fp8.h>
 
 #include "kernels/cuda/linear/product.cuh"
 #include "kernels/cuda/quantized/code_reader.cuh"
@@ -14,10 +16,13 @@ namespace
 constexpr int STAGES_MAX = 12;
 constexpr int SPLIT_MAX = 4; /* clusters of 8 take longer to start than they save */
 constexpr int TILE_ROWS = 64;
+constexpr size_t THIRD_SM_SHARED_BYTES = 75 << 10;
 constexpr int THREADS = WARPGROUP + 2 * WARP; /* then a warp that copies, and one that works out the norm's scales */
 
 template <WeightCode CODE, int BATCH>
 struct Tiling {
+    static constexpr int SM_BLOCKS_MAX = INPUT_TILES<CODE> == 2 && BATCH <= 32 ? 3 : 2; /* by their registers */
+
     struct alignas(1024) Stage {
         char weights[TILE_ROWS][TILE_ROW_BYTES];
         char in[INPUT_TILES<CODE>][BATCH][TILE_ROW_BYTES];
@@ -34,14 +39,21 @@ struct Tiling {
     };
 };
 
+template <typename Operand, WeightCode CODE>
+__host__ __device__ int count_stages(const Product &p)
+{
+    return DIVIDE_UP(p.inputs, int(INPUT_TILES<CODE> * TILE_ROW_BYTES / sizeof(Operand)));
+}
+
 #if COMPILING_FOR_HOPPER
 
-template <typename T, WeightCode CODE, int BATCH>
+template <typename T, typename Operand, WeightCode CODE, int BATCH>
 struct Block {
     using Layout = Tiling<CODE, BATCH>;
     using Stage = typename Layout::Stage;
     static constexpr int ROW_LANES = TILE_ROWS / 8; /* that finish one row of the batch */
     static constexpr int PASS_ROWS = WARPGROUP / ROW_LANES;
+    static constexpr bool IS_SCALED = sizeof(Operand) == 1;
     using TileOutputs = Outputs<T, TILE_ROWS, 4>;
 
     const Product &p;
@@ -52,8 +64,8 @@ struct Block {
     int tile = blockIdx.x / split;
     int rank = blockIdx.x % split;
     int first_row = blockIdx.y * BATCH;
-    int first_stage = DIVIDE_UP(p.inputs, TILE_INPUTS<CODE>) * rank / split;
-    int stage_count = DIVIDE_UP(p.inputs, TILE_INPUTS<CODE>) * (rank + 1) / split - first_stage;
+    int first_stage = count_stages<Operand, CODE>(p) * rank / split;
+    int stage_count = count_stages<Operand, CODE>(p) * (rank + 1) / split - first_stage;
     /* Of the batch tile, the rows that this block finishes. */
     int own_rows = BATCH / split;
     int first_own_row = rank * own_rows;
@@ -90,11 +102,15 @@ struct Block {
 
     __device__ auto open_reader([[maybe_unused]] const CodeScales &scales) const
     {
-        if constexpr (CODE == CODE_NONE) {
+        [[maybe_unused]] const int warp = threadIdx.x / WARP,
+                                   warp_row = half_start<TILE_ROWS>(p, tile, warp / 2) + warp % 2 * 16;
+        if constexpr (IS_SCALED) {
+            const int row = warp_row + threadIdx.x % WARP / 4;
+            return scales.of_round<CODE_E4M3>({scales.of_row(row), scales.of_row(row + 8)}, 0);
+        } else if constexpr (CODE == CODE_NONE) {
             return nullptr;
         } else {
-            const int warp = threadIdx.x / WARP;
-            return CodeReader<T, CODE>(scales, half_start<TILE_ROWS>(p, tile, warp / 2) + warp % 2 * 16, first_stage);
+            return CodeReader<T, CODE>(scales, warp_row, first_stage);
         }
     }
 
@@ -114,7 +130,7 @@ struct Block {
         Ring<Stage> at = ring;
         for (int stage = 0, previous = 0; stage < stage_count; stage++, at.advance()) {
             shared.filled[at.index].wait(at.lap);
-            multiply_tiles<T>(sums, at.stage().weights, at.stage().in);
+            multiply_tiles<Operand>(sums, at.stage().weights, at.stage().in);
             wgmma_wait<1>();
             if (stage > 0 && threadIdx.x % WARP == 0)
                 shared.drained[previous].arrive();
@@ -122,6 +138,25 @@ struct Block {
         }
         wgmma_wait<0>();
         wgmma_pin(sums);
+    }
+
+    __device__ void multiply(float (&sums)[BATCH / 2], const Round &whole_rows) const
+    {
+        float unscaled[BATCH / 2] = {};
+        multiply(unscaled, nullptr);
+        whole_rows.add(sums, unscaled);
+    }
+
+    /* One warp. */
+    __device__ void fetch_scales() const
+    {
+        if constexpr (IS_SCALED) {
+            wait_for_previous();
+            for (int row = threadIdx.x % WARP; row < own_rows; row += WARP)
+                shared.scales[row] = p.in_scales[min(first_row + first_own_row + row, p.rows - 1)];
+        } else {
+            find_scales<4>(p, first_row + first_own_row, own_rows, shared.scales);
+        }
     }
 
     __device__ void share(const float (&sums)[BATCH / 2]) const
@@ -192,7 +227,7 @@ struct Block {
             if (threadIdx.x == WARPGROUP)
                 fetch(maps);
             else if (threadIdx.x >= WARPGROUP + WARP)
-                find_scales<4>(p, first_row + first_own_row, own_rows, shared.scales);
+                fetch_scales();
             sync_all();
         }
         if (split > 1)
@@ -202,8 +237,8 @@ struct Block {
 
 #endif
 
-template <typename T, WeightCode CODE, int BATCH>
-__global__ void __launch_bounds__(THREADS, 2)
+template <typename T, typename Operand, WeightCode CODE, int BATCH>
+__global__ void __launch_bounds__(THREADS, Tiling<CODE, BATCH>::SM_BLOCKS_MAX)
     tile_kernel(const __grid_constant__ Product p, const __grid_constant__ ProductMaps maps, int ring_size, int split)
 {
 #if COMPILING_FOR_HOPPER
@@ -216,8 +251,9 @@ __global__ void __launch_bounds__(THREADS, 2)
         fence_async_proxy();
     }
     __syncthreads();
-    Block<T, CODE, BATCH>{p, shared, {reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size}, split}.run(
-        maps);
+    Block<T, Operand, CODE, BATCH>{
+        p, shared, {reinterpret_cast<typename Layout::Stage *>(&shared + 1), ring_size}, split}
+        .run(maps);
 #endif
 }
 
@@ -230,7 +266,7 @@ int choose_split(const Context &context, int tiles, int stages, int sm_blocks)
     return split;
 }
 
-template <typename T, WeightCode CODE, int BATCH>
+template <typename T, typename Operand, WeightCode CODE, int BATCH>
 bool launch_tiles(const Context &context, const Product &product, int *out_parts, Error *error)
 {
     using Layout = Tiling<CODE, BATCH>;
@@ -242,16 +278,27 @@ bool launch_tiles(const Context &context, const Product &product, int *out_parts
     if (!describe_product(&maps, product, TILE_ROWS, BATCH, error))
         return false;
     const int tiles = *out_parts = DIVIDE_UP(product.outputs, TILE_ROWS);
-    const int stages = DIVIDE_UP(product.inputs, TILE_INPUTS<CODE>),
-              split = choose_split(context, tiles, stages, SM_BLOCKS);
+    const int stages = count_stages<Operand, CODE>(product), split = choose_split(context, tiles, stages, SM_BLOCKS);
     /* Long blocks that each have an SM to themselves do better with all of its shared memory than with overlap. */
     const bool takes_sm =
         SM_BLOCKS == 1 && product.rows <= BATCH && tiles * split <= context.sm_count && split <= 2 && stages >= 64;
-    const int fitting = ((takes_sm ? context.shared_bytes_max : HALF_SM_SHARED_BYTES) - FIXED_BYTES) / STAGE_BYTES;
+    /* Clusters cannot use every place on the card, so with just enough places the last would wait for a second round.
+     */
+    const size_t share = split > 1 && Layout::SM_BLOCKS_MAX > 2 ? THIRD_SM_SHARED_BYTES : HALF_SM_SHARED_BYTES;
+    const int fitting = ((takes_sm ? context.shared_bytes_max : share) - FIXED_BYTES) / STAGE_BYTES;
     const int ring_size = MIN(MIN(STAGES_MAX, fitting), DIVIDE_UP(stages, split));
     const Grid grid = {dim3(tiles * split, DIVIDE_UP(product.rows, BATCH)), THREADS,
                        FIXED_BYTES + MAX(ring_size * STAGE_BYTES, sizeof(typename Layout::Sums)), unsigned(split)};
-    return launch(context, tile_kernel<T, CODE, BATCH>, grid, error, product, maps, ring_size, split);
+    return launch(context, tile_kernel<T, Operand, CODE, BATCH>, grid, error, product, maps, ring_size, split);
+}
+
+template <typename T, typename Operand, WeightCode CODE>
+auto choose_launch(int rows)
+{
+    constexpr int LEAST = CODE == CODE_NONE ? 32 : 16; /* codes need a second set of sums */
+    return rows <= LEAST       ? launch_tiles<T, Operand, CODE, LEAST>
+           : rows <= 2 * LEAST ? launch_tiles<T, Operand, CODE, 2 * LEAST>
+                               : launch_tiles<T, Operand, CODE, 4 * LEAST>;
 }
 
 } // namespace
@@ -259,15 +306,11 @@ bool launch_tiles(const Context &context, const Product &product, int *out_parts
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error)
 {
     return with_narrow_type(dtype, [&](auto type) {
+        using T = decltype(type);
+        if (product.in_scales)
+            return choose_launch<T, __nv_fp8_e4m3, CODE_NONE>(product.rows)(context, product, out_parts, error);
         return with_tile_code(product.format, [&](auto code) {
-            using T = decltype(type);
-            constexpr WeightCode CODE = decltype(code)::value;
-            /* Codes need a second set of sums, and have no stream.cu for the smallest batches. */
-            constexpr int LEAST = CODE == CODE_NONE ? 32 : 16;
-            auto launch_chosen = product.rows <= LEAST       ? launch_tiles<T, CODE, LEAST>
-                                 : product.rows <= 2 * LEAST ? launch_tiles<T, CODE, 2 * LEAST>
-                                                             : launch_tiles<T, CODE, 4 * LEAST>;
-            return launch_chosen(context, product, out_parts, error);
+            return choose_launch<T, T, decltype(code)::value>(product.rows)(context, product, out_parts, error);
         });
     });
 }

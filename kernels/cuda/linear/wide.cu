@@ -2,10 +2,11 @@
  *
  * Blocks stay resident and work in pairs. A pair takes 256 rows of the batch and one tile of weights; each block
  * fetches one half of that tile and sends it to both. In a block, two warpgroups of 64 rows multiply while one thread
- * keeps the ring full, also through their epilogue. The inputs are never split, so a row has the bits that tile.cu
- * gives it without a split.
+ * keeps the ring full, also through their epilogue. Where tiles are too few for the card, and their sums are added to
+ * the residual anyway, several pairs split a tile's inputs. Without a split, a row has the bits that tile.cu gives it.
  *
  * With E4M3 operands a stage holds twice the inputs, and the scales of both are applied to the finished sums. */
+#include <algorithm>
 #include <cooperative_groups.h>
 #include <cuda_fp8.h>
 
@@ -18,6 +19,8 @@ namespace
 constexpr int PAIR = 2;
 constexpr int BLOCK_ROWS = 128;
 constexpr int PAIR_ROWS = PAIR * BLOCK_ROWS;
+constexpr int SPLIT_MAX = 4;
+constexpr int SPLIT_STAGES_MIN = 8;
 constexpr int COMPUTE_THREADS = 2 * WARPGROUP;
 
 /* One more warp fetches the tiles, and for E4M3 another their scales. Those then belong to a third warpgroup, which
@@ -44,6 +47,7 @@ struct Shared {
 struct Work {
     int batch_tiles;
     int weight_tiles;
+    int stages; /* of a tile; the grid's rows share them out */
 };
 
 #if COMPILING_FOR_HOPPER
@@ -64,7 +68,8 @@ struct Block {
     Shared<TILE_ROWS> &shared;
 
     int rank = blockIdx.x % PAIR;
-    int stage_count = DIVIDE_UP(p.inputs, int(TILE_ROW_BYTES / sizeof(Operand)));
+    int first_stage = work.stages * blockIdx.y / gridDim.y;
+    int stage_count = work.stages * (blockIdx.y + 1) / gridDim.y - first_stage;
 
     /* Calls `body` with the first row of the batch and the weight tile, for each of this block's tiles. */
     template <typename Body>
@@ -84,8 +89,8 @@ struct Block {
         auto fetch_weights = [&](int tile, int stage, int index) {
             shared.filled[index].arrive_expecting(sizeof(Stage));
             copy_tile_to_cluster(shared.stages[index].weights[rank * TILE_ROWS / 2], maps.weights.map,
-                                 half_start<TILE_ROWS>(p, tile, rank), stage * TILE_COLUMNS, shared.filled[index], PAIR,
-                                 weight_policy);
+                                 half_start<TILE_ROWS>(p, tile, rank), (first_stage + stage) * TILE_COLUMNS,
+                                 shared.filled[index], PAIR, weight_policy);
         };
         Ring<Stage> ring = {shared.stages, STAGES};
         for_each_tile([&](int first_row, int tile) {
@@ -101,8 +106,8 @@ struct Block {
                     shared.drained[ring.index].wait(ring.lap - 1);
                 if (stage >= fetched_early)
                     fetch_weights(tile, stage, ring.index);
-                copy_tile(ring.stage().in, maps.in, first_row, stage * TILE_COLUMNS, shared.filled[ring.index],
-                          EVICT_NORMAL);
+                copy_tile(ring.stage().in, maps.in, first_row, (first_stage + stage) * TILE_COLUMNS,
+                          shared.filled[ring.index], EVICT_NORMAL);
             }
         });
         let_next_start();
@@ -172,7 +177,7 @@ struct Block {
             if (own_row >= p.rows || column >= p.outputs)
                 continue;
             auto *out = reinterpret_cast<float2 *>(static_cast<float *>(p.out) + size_t(own_row) * p.outputs + column);
-            /* Nothing else adds to it; an atomic saves the wait for the old value. */
+            /* Even without a split, an atomic saves the wait for the old value. */
             if (p.epilogue == LINEAR_RESIDUAL)
                 add_in_place(out, sums[i], sums[i + 1]);
             else
@@ -222,7 +227,7 @@ struct Block {
     __device__ void finish(Sums &sums, int first_row, int tile) const
     {
         const int row = first_row + own_row();
-        if (p.bias) {
+        if (p.bias && blockIdx.y == 0) {
 #pragma unroll
             for (int i = 0; i < 2 * HALF_SUMS; i++) {
                 int column =
@@ -296,7 +301,8 @@ __global__ void __launch_bounds__(THREADS<Operand>, 1)
 
 Work divide(const Product &product, int tile_rows)
 {
-    return {DIVIDE_UP(product.rows, PAIR_ROWS), DIVIDE_UP(product.outputs, tile_rows)};
+    return {DIVIDE_UP(product.rows, PAIR_ROWS), DIVIDE_UP(product.outputs, tile_rows),
+            DIVIDE_UP(product.inputs, product.in_scales ? TILE_ROW_BYTES : TILE_COLUMNS)};
 }
 
 int count_rounds(const Context &context, const Product &product, int tile_rows)
@@ -310,10 +316,13 @@ bool launch_wide(const Context &context, const Product &product, Error *error)
 {
     const Work work = divide(product, TILE_ROWS);
     const int pairs = MIN(work.batch_tiles * work.weight_tiles, context.sm_count / PAIR);
+    const int most_split = product.epilogue == LINEAR_RESIDUAL && !context.deterministic ? SPLIT_MAX : 1;
+    const int split = std::clamp(MIN(context.sm_count / PAIR / pairs, work.stages / SPLIT_STAGES_MIN), 1, most_split);
     ProductMaps maps;
     return describe_product(&maps, product, TILE_ROWS, BLOCK_ROWS, error) &&
            launch(context, wide_kernel<T, Operand, TILE_ROWS>,
-                  {dim3(PAIR * pairs), THREADS<Operand>, sizeof(Shared<TILE_ROWS>), PAIR}, error, product, maps, work);
+                  {dim3(PAIR * pairs, split), THREADS<Operand>, sizeof(Shared<TILE_ROWS>), PAIR}, error, product, maps,
+                  work);
 }
 
 } // namespace

@@ -31,6 +31,21 @@ bool with_tile_code(WeightFormat format, Body body)
     }
 }
 
+/* The scales and zeros of one round, for a thread's two weight rows. */
+struct Round {
+    float scales[2];
+    uint32_t zeros[2];
+
+    /* Both are laid out as the tensor cores leave their sums. */
+    template <int COUNT>
+    __device__ void add(float (&sums)[COUNT], const float (&partial)[COUNT]) const
+    {
+#pragma unroll
+        for (int i = 0; i < COUNT; i++)
+            sums[i] = fmaf(partial[i], scales[i / 2 % 2], sums[i]);
+    }
+};
+
 /* Where the scales and zeros are. Of a plain weight, nothing here is read. */
 struct CodeScales {
     const uint8_t *first; /* row 0's */
@@ -45,7 +60,34 @@ struct CodeScales {
     {
         return first + size_t(min(row, rows - 1)) * row_bytes;
     }
+
+    /* `starts` come from of_row, or are copies of what lies there. */
+    template <WeightCode CODE>
+    __device__ Round of_round(const uint8_t *const (&starts)[2], int number) const
+    {
+        const int group = min(number >> round_shift, groups - 1);
+        Round round;
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            round.scales[h] = reinterpret_cast<const float *>(starts[h])[group];
+            round.zeros[h] = CODE == CODE_INT4 ? starts[h][zeros_distance + group] : 0;
+        }
+        return round;
+    }
 };
+
+inline CodeScales describe_scales(const void *weight, WeightFormat format, int rows, int columns)
+{
+    if (!format.code)
+        return {};
+    const CodedRow row = coded_row(format, columns);
+    return {static_cast<const uint8_t *>(weight) + row.scales_offset,
+            row.bytes,
+            rows,
+            row.groups,
+            row.zeros_offset - row.scales_offset,
+            row.groups == 1 ? 30 : __builtin_ctz(row.group_columns / ROUND_INPUTS)};
+}
 
 struct WeightTiles {
     CUtensorMap map;
@@ -55,15 +97,9 @@ struct WeightTiles {
 inline bool describe_weight(WeightTiles *tiles, const void *weight, WeightFormat format, int rows, int columns,
                             int tile_rows, Error *error)
 {
-    tiles->scales = {};
+    tiles->scales = describe_scales(weight, format, rows, columns);
     if (!format.code)
         return describe_tiles(&tiles->map, weight, rows, columns, tile_rows, error);
     const CodedRow row = coded_row(format, columns);
-    tiles->scales = {static_cast<const uint8_t *>(weight) + row.scales_offset,
-                     row.bytes,
-                     rows,
-                     row.groups,
-                     row.zeros_offset - row.scales_offset,
-                     row.groups == 1 ? 30 : __builtin_ctz(row.group_columns / ROUND_INPUTS)};
     return describe_byte_tiles(&tiles->map, weight, rows, row.scales_offset, row.bytes, tile_rows, error);
 }
