@@ -13,7 +13,6 @@ namespace
 using Stage = StreamStage;
 constexpr int TILE_ROWS = STREAM_TILE_ROWS;
 constexpr int THREADS = STREAM_THREADS + 2 * WARP; /* one more warp copies, and one works out the norm's scales */
-constexpr int STAGE_WORDS = STAGE_PIECES * sizeof(uint4) / sizeof(uint32_t);
 constexpr int STAGES_MIN = 3; /* that copies of the input must leave room for */
 constexpr int STAGES_MAX = 4;
 
@@ -32,6 +31,8 @@ struct alignas(128) Shared {
 static_assert(sizeof(Shared) + STAGES_MAX * sizeof(Stage) <= HALF_SM_SHARED_BYTES);
 
 #if COMPILING_FOR_HOPPER
+
+constexpr int STAGE_WORDS = STAGE_PIECES * sizeof(uint4) / sizeof(uint32_t);
 
 /* One thread. A copy takes about 50 ns to issue, however small it is, so each is a whole half of a stage. */
 __device__ void fetch_weights(const Product &p, const CUtensorMap &weights, const StreamWork &work, Shared &shared,
