@@ -43,6 +43,9 @@ SCHEMAS = {
     "colour": pattern("#[0-9a-f]{6}"),
     "alternatives in a pattern": pattern("(cat|dog)s?-\\d{2}"),
     "greek letters": pattern("[α-ω]{3,6}"),
+    "a quote in a pattern": pattern('a"b'),
+    "a backslash in a pattern": pattern(r"C:\\[a-z]{2}"),
+    "control characters in a pattern": pattern(r"a\tb\n{2}"),
     "date": {"type": "string", "format": "date"},
     "uuid": {"type": "string", "format": "uuid"},
     "ipv4": {"type": "string", "format": "ipv4"},
@@ -68,6 +71,7 @@ SCHEMAS = {
     "person": record(name=WORD, age=SMALL, member=FLAG),
     "optional fields": record([], a=SMALL, b=FLAG, c=WORD),
     "some optional fields": record(["b"], a=SMALL, b=FLAG, c=SMALL),
+    "a required field that is only named": {**record(["a"], b=FLAG), "additionalProperties": SMALL, "maxProperties": 2},
     "nested records": record(outer=record(middle=record(inner=SMALL))),
     "odd keys": record(**{"with space": FLAG, "ключ": SMALL, "a.b-c": FLAG}),
     "keys named like keywords": record(type=WORD, properties=SMALL, items=FLAG),
@@ -139,6 +143,31 @@ def test_regex(server):
     assert re.fullmatch(expression, generate(server, regex=expression))
 
 
+@pytest.mark.parametrize(("expression", "text"), [(r"\Ayes\Z", "yes"), (r"\x41b[\x42]", "AbB")])
+def test_regex_escapes(server, expression, text):
+    assert generate(server, regex=expression) == text
+
+
+@pytest.mark.parametrize(
+    ("schema", "start"),
+    [
+        ({"type": "object", "required": ["x"]}, '{"x": '),
+        ({"type": "object", "minProperties": 1}, '{"'),
+        ({"type": "array", "minItems": 1}, "["),
+    ],
+)
+def test_contents_that_are_not_described_may_be_anything(server, schema, start):
+    text = request(server, json_schema=json.dumps(schema), max_new_tokens=8).json()["text"]
+    assert text.startswith(start) and text != "[]"
+
+
+def test_a_schema_in_a_structural_tag_is_read_like_any_other(server):
+    structure = {"begin": "<call>", "schema": {"type": "object", "required": ["x"]}, "end": "</call>"}
+    tag = {"type": "structural_tag", "structures": [structure], "triggers": ["<call>"], "at_least_one": True}
+    text = request(server, structural_tag=json.dumps(tag), max_new_tokens=16, temperature=0).json()["text"]
+    assert re.match(r'<call>\{\s*"x"', text)
+
+
 def test_ebnf(server):
     grammar = 'root ::= digit (" + " digit){1,3} "."\ndigit ::= [0-9]'
     assert re.fullmatch(r"\d( \+ \d){1,3}\.", generate(server, ebnf=grammar))
@@ -165,6 +194,15 @@ def test_a_complete_text_ends_even_when_eos_is_ignored(server):
         ({"json_schema": '{"enum": []}'}, "enum"),
         ({"regex": "(ab"}, "parenthes"),
         ({"ebnf": "root ::= missing"}, "missing"),
+        ({"json_schema": json.dumps(record(["absent"], a=FLAG))}, "absent"),
+        ({"json_schema": '{"type": "number", "minimum": 1e-8, "maximum": 1e-7}'}, "No text"),
+        ({"regex": r"a\hb"}, "escape"),
+        ({"regex": r"(?=a)a"}, "Lookahead"),
+        ({"regex": r"a\b"}, "boundary"),
+        ({"regex": r"(a)\1"}, "Backreference"),
+        ({"regex": r"\p{L}"}, "Unicode"),
+        ({"regex": r"[^\s\S]"}, "No text"),
+        ({"ebnf": "root ::= root"}, "No text"),
     ],
 )
 def test_a_bad_grammar_is_refused_with_the_reason(server, parameters, reason):

@@ -10,6 +10,8 @@
 #include "common/clock.h"
 #include "common/memory.h"
 #include "common/vocabulary.h"
+#include "tp_worker/grammar/regex.h"
+#include "tp_worker/grammar/schema.h"
 #include "tp_worker/grammar/structural_tag.h"
 
 enum {
@@ -155,21 +157,51 @@ static void find_hidden_tokens(const Compiler *compiler, Compilation *compilatio
     compilation->result.hidden_token_count = hidden.count;
 }
 
+static bool normalize(GrammarKind kind, Text source, TextBuffer *normal, Error *error)
+{
+    if (text_find(source, TEXT("\0"), 0) != TEXT_NOT_FOUND) /* XGrammar would stop reading there */
+        return error_set(error, ERROR_BAD_REQUEST, "It holds a NUL character. Write that as \\u0000.");
+    switch (kind) {
+    case GRAMMAR_JSON_SCHEMA:
+        return schema_normalize(source, normal, error);
+    case GRAMMAR_REGEX:
+        return regex_normalize(source, false, normal, error);
+    case GRAMMAR_STRUCTURAL_TAG:
+        return structural_tag_normalize(source, normal, error);
+    default:
+        text_buffer_append(normal, source);
+        return true;
+    }
+}
+
+/* No JSON text is empty, so XGrammar has then found no way to write a value. */
+static bool admits_text(const Compiler *compiler, GrammarKind kind, const XGrammar *grammar)
+{
+    size_t words = compiler->config.vocabulary_size / 32 + 1;
+    uint32_t *mask = NEW_ARRAY(uint32_t, words), allowed = 0;
+    XMatcher *matcher = xmatcher_create(grammar);
+    xmatcher_fill_mask(matcher, mask);
+    for (size_t i = 0; i < words; i++)
+        allowed |= mask[i];
+    bool is_empty_json = kind == GRAMMAR_JSON_SCHEMA && xmatcher_is_complete(matcher);
+    xmatcher_destroy(matcher);
+    free(mask);
+    return allowed && !is_empty_json;
+}
+
 static XGrammar *compile_source(const Compiler *compiler, GrammarKind kind, Text source, Error *error)
 {
-    if (text_find(source, TEXT("\0"), 0) != TEXT_NOT_FOUND) { /* XGrammar would stop reading there */
-        error_write(error, ERROR_BAD_REQUEST, "It holds a NUL character. Write that as \\u0000.");
-        return NULL;
-    }
-    if (kind != GRAMMAR_STRUCTURAL_TAG)
-        return xgrammar_compile(compiler->engine, kind, source, compiler->config.compact_json, error);
-    TextBuffer tag = {0};
+    TextBuffer normal = {0};
     XGrammar *grammar = NULL;
-    if (structural_tag_normalize(source, &tag, error))
+    if (normalize(kind, source, &normal, error))
         grammar =
-            xgrammar_compile(compiler->engine, kind, text_buffer_view(&tag), compiler->config.compact_json, error);
-    text_buffer_release(&tag);
-    return grammar;
+            xgrammar_compile(compiler->engine, kind, text_buffer_view(&normal), compiler->config.compact_json, error);
+    text_buffer_release(&normal);
+    if (!grammar || admits_text(compiler, kind, grammar))
+        return grammar;
+    xgrammar_destroy(grammar);
+    error_write(error, ERROR_BAD_REQUEST, "No text that can be generated matches it.");
+    return NULL;
 }
 
 static void compile(Compiler *compiler, Compilation *compilation)

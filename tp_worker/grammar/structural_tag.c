@@ -1,6 +1,8 @@
 #include "tp_worker/grammar/structural_tag.h"
 
-#include "common/json_writer.h"
+#include <string.h>
+
+#include "tp_worker/grammar/schema.h"
 
 static void write_tag(JsonWriter *writer, const Json *structure)
 {
@@ -35,15 +37,43 @@ static void write_triggered_tags(JsonWriter *writer, const Json *flat)
     json_end_object(writer);
 }
 
+/* Copies `value`, with each schema in it made normal. */
+static bool write_with_schemas(JsonWriter *writer, const Json *value, Error *error)
+{
+    bool ok = true;
+    if (json_kind(value) == JSON_ARRAY) {
+        json_begin_array(writer, NULL);
+        for (size_t i = 0; ok && i < json_count(value); i++)
+            ok = write_with_schemas(writer, json_at(value, i), error);
+        json_end_array(writer);
+    } else if (json_kind(value) == JSON_OBJECT) {
+        json_begin_object(writer, NULL);
+        for (JsonMember member = {0}; ok && json_next_member(value, &member);) {
+            json_write_key(writer, text_of(member.key));
+            bool is_schema = strcmp(member.key, "json_schema") == 0;
+            ok = (is_schema ? schema_write_normal : write_with_schemas)(writer, member.value, error);
+        }
+        json_end_object(writer);
+    } else {
+        json_write_value(writer, NULL, value);
+    }
+    return ok;
+}
+
 bool structural_tag_normalize(Text source, TextBuffer *normal, Error *error)
 {
     Json *tag;
     if (!json_parse(source, &tag, error))
         return false;
-    if (json_kind(json_get(tag, "structures")) == JSON_ARRAY)
-        write_triggered_tags(&(JsonWriter){.out = normal}, tag);
-    else
-        text_buffer_append(normal, source);
+    bool ok;
+    if (json_kind(json_get(tag, "structures")) == JSON_ARRAY) {
+        TextBuffer nested = {0};
+        write_triggered_tags(&(JsonWriter){.out = &nested}, tag);
+        ok = structural_tag_normalize(text_buffer_view(&nested), normal, error);
+        text_buffer_release(&nested);
+    } else {
+        ok = write_with_schemas(&(JsonWriter){.out = normal}, tag, error);
+    }
     json_release(tag);
-    return true;
+    return ok;
 }

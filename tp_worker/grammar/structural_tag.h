@@ -5,5 +5,5 @@
 #include "common/error.h"
 #include "common/text.h"
 
-/* Appends the tag in XGrammar's form. */
+/* Appends the tag in XGrammar's form, with its schemas as schema.h puts them. */
 bool structural_tag_normalize(Text source, TextBuffer *normal, Error *error);
