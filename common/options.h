@@ -156,6 +156,7 @@ typedef struct {
     /* Not flags */
     const char **notices; /* for the launcher to log, once: flags that were accepted and have no effect */
     size_t notice_count;
+    Text config_text; /* what the --config file held */
     Arena arena;
 } Options;
 
@@ -165,6 +166,8 @@ void options_set_defaults(Options *options);
 /* Sets the defaults, then reads `arguments` (what follows the command's name) and any --config file.
  * Call options_release whether or not it succeeds. */
 bool options_parse(Options *options, int count, char *const *arguments, Error *error);
+/* The same, with the config_text of an earlier parse, as the file may have changed since. It is borrowed. */
+bool options_parse_again(Options *options, int count, char *const *arguments, Text config_text, Error *error);
 void options_release(Options *options);
 
 static inline int32_t options_shard_count(const Options *options)

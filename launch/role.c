@@ -164,7 +164,8 @@ static bool run_role(const Pb__Assignment *assignment, const Options *options, M
 static bool carry_out(const char *name, const Pb__Assignment *assignment, MpiJob *job, Error *error)
 {
     Options options;
-    bool ok = options_parse(&options, (int)assignment->n_arguments, assignment->arguments, error);
+    Text config_text = text_of(assignment->config_text ? assignment->config_text : "");
+    bool ok = options_parse_again(&options, (int)assignment->n_arguments, assignment->arguments, config_text, error);
     if (ok) {
         options.port = assignment->http_port;
         options.random_seed = assignment->random_seed;

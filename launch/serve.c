@@ -212,6 +212,7 @@ int serve(const Options *options, int count, char **arguments)
     };
     launch.plan.common.n_arguments = (size_t)count;
     launch.plan.common.arguments = arguments;
+    launch.plan.common.config_text = (char *)options->config_text.bytes;
 
     Error error;
     int status = EXIT_USAGE;

@@ -135,18 +135,25 @@ static bool read_documents(const char *path, yaml_parser_t *parser, Arena *arena
     return true;
 }
 
-bool config_file_read(const char *path, Arena *arena, Settings *settings, Error *error)
+static bool keep_text(const char *path, Options *options, Error *error)
 {
     TextBuffer contents = {0};
+    bool ok = file_read_text(path, &contents, error) || error_prefix(error, "--config");
+    if (ok)
+        options->config_text = arena_text(&options->arena, text_buffer_view(&contents));
+    text_buffer_release(&contents);
+    return ok;
+}
+
+bool config_file_read(const char *path, Options *options, Settings *settings, Error *error)
+{
+    if (!options->config_text.bytes && !keep_text(path, options, error))
+        return false;
     yaml_parser_t parser;
     CHECK(yaml_parser_initialize(&parser));
-    bool ok = file_read_text(path, &contents, error) || error_prefix(error, "--config");
-    if (ok) {
-        yaml_parser_set_input_string(&parser, (const unsigned char *)text_buffer_view(&contents).bytes,
-                                     contents.length);
-        ok = read_documents(path, &parser, arena, settings, error);
-    }
+    yaml_parser_set_input_string(&parser, (const unsigned char *)options->config_text.bytes,
+                                 options->config_text.length);
+    bool ok = read_documents(path, &parser, &options->arena, settings, error);
     yaml_parser_delete(&parser);
-    text_buffer_release(&contents);
     return ok;
 }

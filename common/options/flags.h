@@ -75,8 +75,8 @@ typedef struct {
 
 typedef ARRAY(Setting) Settings;
 
-/* Appends the settings of a YAML file. Their strings live in `arena`. */
-bool config_file_read(const char *path, Arena *arena, Settings *settings, Error *error);
+/* Appends the settings of a YAML file. It is read only if `options` has no config_text yet. */
+bool config_file_read(const char *path, Options *options, Settings *settings, Error *error);
 
 /* Checks `value` and writes it to the stored flag's field. A string is borrowed. */
 bool flag_store(const Flag *flag, const char *value, Options *options, Error *error);

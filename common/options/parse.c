@@ -217,7 +217,7 @@ static bool settle(Options *options, Error *error)
 static bool gather_and_apply(Options *options, const Settings *typed, Settings *all, Error *error)
 {
     const Setting *config = find_last(typed, offsetof(Options, config));
-    if (config && !config_file_read(config->value, &options->arena, all, error))
+    if (config && !config_file_read(config->value, options, all, error))
         return false;
     const Setting *nested = find_last(all, offsetof(Options, config));
     if (nested)
@@ -230,7 +230,13 @@ static bool gather_and_apply(Options *options, const Settings *typed, Settings *
 
 bool options_parse(Options *options, int count, char *const *arguments, Error *error)
 {
+    return options_parse_again(options, count, arguments, (Text){0}, error);
+}
+
+bool options_parse_again(Options *options, int count, char *const *arguments, Text config_text, Error *error)
+{
     options_set_defaults(options);
+    options->config_text = config_text;
     Settings typed = {0};
     Settings all = {0};
     bool ok = read_command_line((CommandLine){arguments, count, 0}, &options->arena, &typed, error);
