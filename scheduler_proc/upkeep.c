@@ -36,7 +36,7 @@ static void end_control(Scheduler *scheduler, const char *refusal)
     free(upkeep->refusal);
     upkeep->refusal = NULL;
     upkeep->answered = (RankSet){0};
-    upkeep->has_begun = upkeep->is_timed = false;
+    upkeep->has_begun = false;
 }
 
 /* No step is in flight for any of what follows. */
@@ -79,7 +79,7 @@ static bool reads_files(const Upkeep *upkeep, Pb__Upkeep__Kind kind)
 int64_t upkeep_deadline_ns(const Scheduler *scheduler)
 {
     const Upkeep *upkeep = &scheduler->upkeep;
-    return upkeep->is_timed ? deadline_after(upkeep->begun_ns, scheduler->options->watchdog_timeout) : NO_DEADLINE;
+    return upkeep->has_begun ? deadline_after(upkeep->begun_ns, upkeep->allowed_seconds) : NO_DEADLINE;
 }
 
 bool upkeep_check_deadline(const Scheduler *scheduler, Error *error)
@@ -89,7 +89,7 @@ bool upkeep_check_deadline(const Scheduler *scheduler, Error *error)
     RankNames stalled = rank_set_name_missing(&scheduler->upkeep.answered, scheduler->rank_count);
     return error_set(error, ERROR_UNAVAILABLE,
                      "A change of weights or memory stalled: %s did not answer within %g s (--watchdog-timeout).",
-                     stalled.text, scheduler->options->watchdog_timeout);
+                     stalled.text, scheduler->upkeep.allowed_seconds);
 }
 
 static void begin_order(Scheduler *scheduler, Pb__Upkeep *order)
@@ -117,7 +117,9 @@ static void begin_order(Scheduler *scheduler, Pb__Upkeep *order)
         break;
     }
     scheduler->upkeep.has_begun = true;
-    scheduler->upkeep.is_timed = !reads_files(&scheduler->upkeep, order->kind);
+    scheduler->upkeep.allowed_seconds = scheduler->options->watchdog_timeout;
+    if (scheduler->upkeep.allowed_seconds > 0 && reads_files(&scheduler->upkeep, order->kind))
+        scheduler->upkeep.allowed_seconds += scheduler->options->dist_timeout;
     scheduler->upkeep.begun_ns = scheduler->now_ns;
     upkeep_tell_ranks(scheduler, order);
 }

@@ -13,7 +13,7 @@ typedef struct {
     bool has_begun;
     RankSet answered;
     char *refusal;
-    bool is_timed; /* against the watchdog */
+    double allowed_seconds; /* for the order that has begun */
     int64_t begun_ns;
     bool has_staged_weights;
 

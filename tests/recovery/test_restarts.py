@@ -199,3 +199,23 @@ def test_a_server_with_no_requests_stops_without_finishing_a_restart(deployment)
         assert deployment.stop() == [0, 0]
     assert "serves again" not in server.log
     deployment.wait_gone()
+
+
+def test_a_restart_keeps_the_flags_that_the_server_began_with(deployment, device, tmp_path):
+    flags = tmp_path / "flags.yaml"
+    flags.write_text("max-running-requests: 8\n")
+    server = start(deployment, "local", "--config", flags)
+    pending = begin(server, [request_of("greedy", ENDLESS)])
+    flags.write_text("no-such-flag: 1\n")
+    deployment.find("worker-0").kill()
+    wait_recovered(server)
+    assert_undisturbed(server, pending, device)
+
+
+def test_a_worker_that_stalls_while_it_stages_weights_is_replaced(deployment):
+    server = start(deployment, "local", "--watchdog-timeout", 1, "--dist-timeout", 5)
+    deployment.find("worker-0").suspend()
+    reply = server.post("/update_weights_from_disk", {"model_path": str(deployment.model)})
+    assert reply.json()["success"] is True
+    assert "did not answer within 6 s" in server.log
+    wait_recovered(server)
