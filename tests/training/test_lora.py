@@ -107,6 +107,8 @@ def test_no_prefix_is_shared_between_adapters(start, base, adapters):
     answers = [first_use(name) for name in ("a", "b", None)]
     assert len(set(answers)) == 3
     assert "already loaded" in load_adapter(server, "a", adapters["narrow"]).json()["error_message"]
+    base_name = server.get("/v1/models").json()["data"][0]["id"]
+    assert "served model" in load_adapter(server, base_name, adapters["narrow"]).json()["error_message"]
     assert "--max-loaded-loras" in load_adapter(server, "c", adapters["narrow"]).json()["error_message"]
 
     # A request keeps the weights that it began with, even when their name passes to others.

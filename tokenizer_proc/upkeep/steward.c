@@ -307,6 +307,8 @@ static bool check_room_for_adapter(const Steward *steward, const Change *change,
     if (ledger_find_adapter(ledger, text_of(change->adapter_name)))
         return error_set(error, ERROR_BAD_REQUEST, "An adapter named \"%s\" is already loaded. Unload it first.",
                          change->adapter_name);
+    if (strcmp(change->adapter_name, options->served_model_name) == 0)
+        return error_set(error, ERROR_BAD_REQUEST, "\"%s\" is the name of the served model.", change->adapter_name);
     if (options->max_loaded_loras && ledger->adapters.count >= (size_t)options->max_loaded_loras)
         return error_set(error, ERROR_BAD_REQUEST,
                          "%d adapters are loaded, which is all that --max-loaded-loras allows.",
