@@ -81,19 +81,23 @@ static size_t total_bytes(const TransferBench *bench)
     return kv_map_page_bytes(&bench->map) * (size_t)(bench->map.page_count - 1);
 }
 
-/* Every byte of a page is its number. With `fills` that is made so, and otherwise it is checked. */
+/* Every byte of a piece of a page is the sum of their numbers. With `fills` that is made so, and otherwise it is
+ * checked. */
 static bool visit_pages(TransferBench *bench, bool fills, Error *error)
 {
     Dock *dock = &bench->dock;
     KvSlice slice = kv_slice_make(&bench->map, bench->map.place, bench->map.place);
     bool ok = true;
-    for (int32_t page = 1; ok && page < bench->map.page_count; page++) {
-        KvEnd pool = {bench->map.planes.items, .pages = &page}, host = {.packed = dock->spare};
-        memset(dock->spare, fills ? page : ~page, slice.page_bytes);
-        ok = kv_slice_copy(&slice, dock->copier, fills ? host : pool, fills ? pool : host, 1, error) &&
-             ((dock->spare[0] == (char)page && memcmp(dock->spare, dock->spare + 1, slice.page_bytes - 1) == 0) ||
-              error_set(error, ERROR_SYSTEM, "Page %d arrived with the wrong bytes.", page));
-    }
+    for (int32_t page = 1; ok && page < bench->map.page_count; page++)
+        for (size_t piece = 0; ok && piece < slice.pieces.count; piece++) {
+            Band band = kv_slice_band(&slice, piece, 0);
+            KvEnd pool = {bench->map.planes.items, .pages = &page}, host = {.packed = dock->spare};
+            char mark = (char)(page + piece);
+            memset(dock->spare, fills ? mark : ~mark, band.page_bytes);
+            ok = kv_slice_copy(&slice, band, dock->copier, fills ? host : pool, fills ? pool : host, 1, error) &&
+                 ((dock->spare[0] == mark && memcmp(dock->spare, dock->spare + 1, band.page_bytes - 1) == 0) ||
+                  error_set(error, ERROR_SYSTEM, "Page %d arrived with the wrong bytes.", page));
+        }
     kv_slice_release(&slice);
     return ok;
 }

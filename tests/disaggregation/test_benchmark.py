@@ -3,12 +3,22 @@
 import json
 import subprocess
 
+import pytest
+
 from support.programs import SLUICE
 
 
-def test_it_moves_the_pages(device, tmp_path):
+@pytest.mark.parametrize(
+    ("layers", "heads", "width", "pages"),
+    [
+        pytest.param(3, 2, 64, 63, id="several pages in a read"),
+        pytest.param(9, 8, 128, 7, id="a page in bands, the last one short"),
+        pytest.param(2, 16, 1024, 3, id="a piece larger than a read"),
+    ],
+)
+def test_it_moves_the_pages(device, tmp_path, layers, heads, width, pages):
     result = tmp_path / "result.jsonl"
-    shape = ["--layers", "3", "--kv-heads", "2", "--head-dim", "64", "--tokens", "4000", "--rounds", "2"]
-    command = [SLUICE, "bench", "transfer", "--device", device, *shape, "--result-filename", result]
-    subprocess.run(command, check=True, timeout=300)
-    assert json.loads(result.read_text())["bytes"] == 3 * 2 * 2 * 64 * 2 * 4032
+    shape = [f"--layers={layers}", f"--kv-heads={heads}", f"--head-dim={width}", f"--tokens={pages * 64 - 5}"]
+    command = [SLUICE, "bench", "transfer", "--device", device, "--transport=zmq", "--rounds=2", *shape]
+    subprocess.run([*command, "--result-filename", result], check=True, timeout=300)
+    assert json.loads(result.read_text())["bytes"] == layers * 2 * heads * width * 2 * pages * 64

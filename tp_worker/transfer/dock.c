@@ -34,7 +34,7 @@ static bool open_carrier(Dock *dock, Error *error)
 
 static bool make_crates(Dock *dock, Backend *backend, Error *error)
 {
-    dock->crate_bytes = ROUND_UP(MAX(kv_map_page_bytes(dock->map), READ_BYTES), TENSOR_ALIGNMENT);
+    dock->crate_bytes = ROUND_UP(MAX(kv_map_part_bytes(dock->map), READ_BYTES), TENSOR_ALIGNMENT);
     dock->spare = backend->allocate_staging(backend, (CRATE_COUNT + 1) * dock->crate_bytes, error);
     for (size_t i = 0; dock->spare && i < CRATE_COUNT; i++)
         dock->crates[i] = (Crate){.bytes = dock->spare + (i + 1) * dock->crate_bytes, .haul.status = HAUL_DONE};

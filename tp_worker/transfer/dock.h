@@ -14,7 +14,7 @@
 
 enum {
     CRATE_COUNT = 12,
-    READ_BYTES = 2 << 20, /* the most that one Read asks for, unless a single page is larger */
+    READ_BYTES = 1 << 20, /* the most that one Read asks for, unless a single piece is larger */
 };
 
 /* A buffer in staging memory. */

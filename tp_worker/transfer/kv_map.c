@@ -34,6 +34,14 @@ size_t kv_map_page_bytes(const KvMap *map)
     return bytes;
 }
 
+size_t kv_map_part_bytes(const KvMap *map)
+{
+    size_t bytes = 0;
+    for (const KvPlane *plane = map->planes.items; plane < map->planes.items + map->planes.count; plane++)
+        bytes = MAX(bytes, held_heads(plane, map->place).count * plane->head_bytes);
+    return bytes;
+}
+
 static bool are_alike(const KvPlane *a, const KvPlane *b)
 {
     return a->parts == b->parts && a->all_heads == b->all_heads && a->head_bytes == b->head_bytes &&
@@ -84,24 +92,36 @@ void kv_slice_release(KvSlice *slice)
     free(slice->strips);
 }
 
-bool kv_slice_copy(const KvSlice *slice, Copier *copier, KvEnd source, KvEnd reader, size_t page_count, Error *error)
+Band kv_slice_band(const KvSlice *slice, size_t first_piece, size_t most_bytes)
 {
-    size_t packed_offset = 0;
-    for (size_t i = 0; i < slice->pieces.count; i++) {
-        const Piece *piece = &slice->pieces.items[i];
+    Band band = {first_piece, .end_piece = first_piece};
+    for (; band.end_piece < slice->pieces.count; band.end_piece++) {
+        size_t bytes = band.page_bytes + slice->pieces.items[band.end_piece].bytes;
+        if (band.page_bytes && bytes > most_bytes)
+            break;
+        band.page_bytes = bytes;
+    }
+    return band;
+}
+
+bool kv_slice_copy(const KvSlice *slice, Band band, Copier *copier, KvEnd source, KvEnd reader, size_t page_count,
+                   Error *error)
+{
+    size_t strip_count = band.end_piece - band.first_piece, packed_offset = 0;
+    for (size_t i = 0; i < strip_count; i++) {
+        const Piece *piece = &slice->pieces.items[band.first_piece + i];
         slice->strips[i] = (Strip){
             .to = reader.planes ? reader.planes[piece->plane].data + piece->at_reader.offset
                                 : reader.packed + packed_offset,
             .from = source.planes ? source.planes[piece->plane].data + piece->at_source.offset
                                   : source.packed + packed_offset,
-            .to_stride = reader.planes ? piece->at_reader.stride : slice->page_bytes,
-            .from_stride = source.planes ? piece->at_source.stride : slice->page_bytes,
+            .to_stride = reader.planes ? piece->at_reader.stride : band.page_bytes,
+            .from_stride = source.planes ? piece->at_source.stride : band.page_bytes,
             .bytes = piece->bytes,
         };
         packed_offset += piece->bytes;
     }
-    return copier->copy(copier, &(PageCopy){slice->strips, slice->pieces.count, reader.pages, source.pages, page_count},
-                        error);
+    return copier->copy(copier, &(PageCopy){slice->strips, strip_count, reader.pages, source.pages, page_count}, error);
 }
 
 bool kv_pages_are_valid(const int32_t *pages, size_t count, int32_t pool_pages)

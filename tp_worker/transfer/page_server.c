@@ -122,12 +122,13 @@ static void return_cargo(void *bytes, void *crate)
 
 static bool serve_read(Dock *dock, const Client *client, const Pb__Read *read, Error *error)
 {
-    size_t length = read->n_pages * client->slice.page_bytes;
+    Band band = kv_slice_band(&client->slice, read->first_piece, READ_BYTES);
+    size_t length = read->n_pages * band.page_bytes;
     if (!length || length > dock->crate_bytes || !kv_pages_are_valid(read->pages, read->n_pages, dock->map->page_count))
         return error_set(error, ERROR_BAD_REQUEST, "It was asked for pages that it does not have, or for too many.");
     Crate *crate = dock_lend(dock);
     Cargo cargo = {crate ? crate->bytes : dock->spare, length, crate ? return_cargo : NULL, crate};
-    bool ok = kv_slice_copy(&client->slice, dock->copier, (KvEnd){dock->map->planes.items, .pages = read->pages},
+    bool ok = kv_slice_copy(&client->slice, band, dock->copier, (KvEnd){dock->map->planes.items, .pages = read->pages},
                             (KvEnd){.packed = cargo.bytes}, read->n_pages, error);
     Pb__FromPageServer message = PB__FROM_PAGE_SERVER__INIT;
     message.has_is_carried = true;

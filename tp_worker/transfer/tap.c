@@ -13,11 +13,17 @@ typedef enum {
     READ_LANDING,
 } ReadStage;
 
+/* One band of some of an errand's pages. */
+typedef struct {
+    Band band;
+    size_t first_page;
+    size_t page_count;
+} Parcel;
+
 struct Read {
     ReadStage stage;
     Errand *errand; /* NULL once it is forgotten */
-    size_t first_page;
-    size_t page_count;
+    Parcel parcel;
     Crate *crate; /* where the carrier may put it */
     int64_t deadline_ns;
     TAILQ_ENTRY(Read) entry;
@@ -105,11 +111,27 @@ static bool take_opened(Tap *tap, const Pb__Opened *opened, Error *error)
 
 /* Reading */
 
-static bool copy_in(Tap *tap, Errand *errand, KvEnd source, size_t first_page, size_t page_count, Error *error)
+static size_t parcel_bytes(Parcel parcel)
 {
-    KvEnd own = {tap->dock->map->planes.items, .pages = errand->copy->to_pages + first_page};
-    errand->bytes += page_count * tap->slice.page_bytes;
-    return kv_slice_copy(&tap->slice, tap->dock->copier, source, own, page_count, error);
+    return parcel.page_count * parcel.band.page_bytes;
+}
+
+static bool copy_in(Tap *tap, Errand *errand, KvEnd source, Parcel parcel, Error *error)
+{
+    KvEnd own = {tap->dock->map->planes.items, .pages = errand->copy->to_pages + parcel.first_page};
+    errand->bytes += parcel_bytes(parcel);
+    return kv_slice_copy(&tap->slice, parcel.band, tap->dock->copier, source, own, parcel.page_count, error);
+}
+
+static void queue_reads(Tap *tap, Errand *errand, Band band)
+{
+    size_t page_count = errand->copy->n_from_pages, pages_a_read = MAX(READ_BYTES / band.page_bytes, 1);
+    for (size_t first = 0; first < page_count; first += pages_a_read) {
+        Read *read = NEW(Read);
+        *read = (Read){READ_QUEUED, errand, .parcel = {band, first, MIN(pages_a_read, page_count - first)}};
+        TAILQ_INSERT_TAIL(&tap->reads, read, entry);
+        errand->open_reads++;
+    }
 }
 
 bool tap_run(Tap *tap, Errand *errand, Error *error)
@@ -119,16 +141,12 @@ bool tap_run(Tap *tap, Errand *errand, Error *error)
         return true;
     if (!tap->transport || !kv_pages_are_valid(copy->from_pages, copy->n_from_pages, tap->page_count))
         return error_set(error, ERROR_BAD_REQUEST, "It does not have the pages that were offered.");
-    if (tap->mapping)
-        return copy_in(tap, errand, (KvEnd){tap->mapped_planes, .pages = copy->from_pages}, 0, copy->n_from_pages,
-                       error);
-    size_t pages_a_read = MAX(READ_BYTES / tap->slice.page_bytes, 1);
-    for (size_t first = 0; first < copy->n_from_pages; first += pages_a_read) {
-        Read *read = NEW(Read);
-        *read = (Read){READ_QUEUED, errand, first, .page_count = MIN(pages_a_read, copy->n_from_pages - first)};
-        TAILQ_INSERT_TAIL(&tap->reads, read, entry);
-        errand->open_reads++;
+    if (tap->mapping) {
+        Parcel all = {kv_slice_band(&tap->slice, 0, SIZE_MAX), 0, copy->n_from_pages};
+        return copy_in(tap, errand, (KvEnd){tap->mapped_planes, .pages = copy->from_pages}, all, error);
     }
+    for (Band band = {0}; (band = kv_slice_band(&tap->slice, band.end_piece, READ_BYTES)).page_bytes;)
+        queue_reads(tap, errand, band);
     return true;
 }
 
@@ -147,15 +165,17 @@ static void ask(Tap *tap, Read *read)
 {
     Dock *dock = tap->dock;
     Pb__Read order = PB__READ__INIT;
-    order.pages = read->errand->copy->from_pages + read->first_page;
-    order.n_pages = read->page_count;
+    order.pages = read->errand->copy->from_pages + read->parcel.first_page;
+    order.n_pages = read->parcel.page_count;
+    order.has_first_piece = true;
+    order.first_piece = (uint32_t)read->parcel.band.first_piece;
     read->stage = READ_ASKED;
     read->crate = tap->uses_carrier ? dock_lend(dock) : NULL;
     if (read->crate) {
         order.has_carrier_tag = true;
         order.carrier_tag = ++dock->tag_count;
-        read->crate->haul = (Haul){HAUL_DONE, order.carrier_tag, read->crate->bytes,
-                                   .length = read->page_count * tap->slice.page_bytes};
+        read->crate->haul =
+            (Haul){HAUL_DONE, order.carrier_tag, read->crate->bytes, .length = parcel_bytes(read->parcel)};
     }
     Pb__ToPageServer message = PB__TO_PAGE_SERVER__INIT;
     message.read = &order;
@@ -165,8 +185,7 @@ static void ask(Tap *tap, Read *read)
 static bool unpack(Tap *tap, Read *read, const char *bytes, Error *error)
 {
     Errand *errand = read->errand;
-    bool ok =
-        !errand || copy_in(tap, errand, (KvEnd){.packed = (char *)bytes}, read->first_page, read->page_count, error);
+    bool ok = !errand || copy_in(tap, errand, (KvEnd){.packed = (char *)bytes}, read->parcel, error);
     if (ok && errand)
         errand->open_reads--;
     end_read(tap, read);
@@ -179,8 +198,7 @@ static bool take_answer(Tap *tap, bool is_carried, Text cargo, Error *error)
     Read *read = TAILQ_FIRST(&tap->reads);
     while (read && read->stage == READ_LANDING)
         read = TAILQ_NEXT(read, entry);
-    if (!read || read->stage != READ_ASKED ||
-        (is_carried ? !read->crate : cargo.length != read->page_count * tap->slice.page_bytes))
+    if (!read || read->stage != READ_ASKED || (is_carried ? !read->crate : cargo.length != parcel_bytes(read->parcel)))
         return error_set(error, ERROR_BAD_REQUEST, "It sent pages that were not asked for.");
     if (!is_carried)
         return unpack(tap, read,
