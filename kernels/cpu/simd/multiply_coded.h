@@ -7,7 +7,6 @@
 
 enum {
     CODE_BLOCK_VECTORS = CODE_BLOCK_COLUMNS / LANES,
-    LINE_BYTES = 64,
 };
 
 #define WITH_CODE(code, function, ...)                        \
@@ -150,19 +149,12 @@ INLINE void multiply_lone_row(float *out, const Panel *panel, const CodedRow *la
 static void multiply_widened_segment(float (*out)[PANEL_OUTPUTS], const Panel *panel, const CodedRow *layout,
                                      int32_t first_output, int32_t first_input)
 {
-    /* The extra line keeps the rows from sharing sets of the cache. */
-    _Alignas(LINE_BYTES) float widened[LINEAR_TILE_OUTPUTS][SEGMENT_INPUTS + LINE_BYTES / sizeof(float)];
+    _Alignas(LINE_BYTES) WidenedTile widened;
     int32_t end = MIN(first_input + SEGMENT_INPUTS, panel->inputs);
-    WeightTile tile;
-    tile.whole_steps = DIVIDE_UP(end - first_input, STEP_INPUTS); /* the packed inputs are padded with zeros */
-    tile.has_tail = false;
-    tile.ahead_bytes = 0;
-    for (int i = 0; i < LINEAR_TILE_OUTPUTS; i++) {
+    for (int i = 0; i < LINEAR_TILE_OUTPUTS; i++)
         widen_run(widened[i], coded_row_at(panel, layout, first_output + i), layout, first_input, end,
                   panel->format.code);
-        tile.weights[i] = (const char *)widened[i];
-    }
-    multiply_rows(out, panel, &tile, first_output, first_input, DTYPE_F32);
+    multiply_widened(out, panel, widened, first_output, first_input);
 }
 
 static void multiply_coded(float (*out)[PANEL_OUTPUTS], const Panel *panel)
