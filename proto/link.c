@@ -14,7 +14,7 @@
 #include "proto/socket.h"
 
 enum {
-    PROTOCOL_VERSION = 3,
+    PROTOCOL_VERSION = 4,
     LINGER_MS = 500,
     RECONNECT_MS = 20,
     WAIT_LINKS_MAX = 8,

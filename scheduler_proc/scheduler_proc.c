@@ -4,6 +4,7 @@
 #include "common/arithmetic.h"
 #include "common/log.h"
 #include "common/memory.h"
+#include "proto/folding.h"
 #include "proto/link.h"
 #include "scheduler_proc/handshake.h"
 #include "scheduler_proc/remote/relay.h"
@@ -20,6 +21,7 @@ typedef struct {
     Relay *relay; /* under disaggregation */
     int32_t rank_count;
     Arena arena; /* the message being handled */
+    Arena folding;
     Error send_error;
 } Loop;
 
@@ -42,8 +44,11 @@ static void send_to_workers(void *context, RankRange ranks, const Pb__ToWorker *
 static void send_to_front(void *context, const Pb__FromScheduler *message)
 {
     Loop *loop = context;
+    Pb__FromScheduler folded = *message;
+    arena_reset(&loop->folding);
+    outputs_fold(&folded, &loop->folding);
     Error error;
-    note_send(loop, link_send(loop->front, LINK_BINDER, &message->base, &error), &error);
+    note_send(loop, link_send(loop->front, LINK_BINDER, &folded.base, &error), &error);
 }
 
 static bool check_sends(const Loop *loop, Error *error)
@@ -205,5 +210,6 @@ bool scheduler_proc_run(const Options *options, const Topology *topology, Error 
     link_close(loop.workers);
     link_close(loop.front);
     arena_release(&loop.arena);
+    arena_release(&loop.folding);
     return ok;
 }

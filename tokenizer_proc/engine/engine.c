@@ -3,6 +3,7 @@
 
 #include "common/clock.h"
 #include "common/notice.h"
+#include "proto/folding.h"
 #include "proto/message.h"
 #include "tokenizer_proc/engine/state.h"
 
@@ -86,14 +87,16 @@ static void on_input(evutil_socket_t descriptor, short events, void *context)
     Engine *engine = context;
     while (!engine->has_failed) {
         arena_reset(&engine->message_arena);
-        ProtobufCMessage *message;
+        ProtobufCMessage *message = NULL;
         int32_t instance;
         Error error;
         LinkStatus status = link_receive(engine->link, &pb__from_scheduler__descriptor, &engine->message_arena,
                                          &message, &instance, &error);
         if (status == LINK_EMPTY)
             return;
-        if (status == LINK_FAILED || !take_message(engine, instance, (Pb__FromScheduler *)message, &error))
+        Pb__FromScheduler *report = (Pb__FromScheduler *)message;
+        if (status == LINK_FAILED || !outputs_unfold(report, &engine->message_arena, &error) ||
+            !take_message(engine, instance, report, &error))
             fail(engine, &error);
     }
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/clock.h"
+#include "proto/folding.h"
 #include "proto/link.h"
 #include "tests/unit/expect.h"
 #include "tests/unit/scheduler/messages.h"
@@ -68,7 +69,9 @@ static Pb__ToWorker *await_order(Fixture *f)
 
 static Pb__FromScheduler *await_report(Fixture *f)
 {
-    return await(f, f->front, &pb__from_scheduler__descriptor);
+    Pb__FromScheduler *report = await(f, f->front, &pb__from_scheduler__descriptor);
+    assert_true(outputs_unfold(report, &f->arena, &f->error));
+    return report;
 }
 
 static void send_as_worker(Fixture *f, const Pb__FromWorker *message)
