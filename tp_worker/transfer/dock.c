@@ -1,5 +1,6 @@
 #include "tp_worker/transfer/dock.h"
 
+#include <malloc.h>
 #include <poll.h>
 
 #include "common/arithmetic.h"
@@ -41,6 +42,14 @@ static bool make_crates(Dock *dock, Backend *backend, Error *error)
     return dock->spare != NULL;
 }
 
+/* ZeroMQ allocates each message that it receives. Left to itself, the C library returns that memory to the kernel after
+ * every few reads, and the next ones fault it in again. */
+static void keep_freed_messages(void)
+{
+    mallopt(M_MMAP_THRESHOLD, 2 * READ_BYTES);
+    mallopt(M_TRIM_THRESHOLD, CRATE_COUNT * READ_BYTES);
+}
+
 bool dock_open(Dock *dock, Backend *backend, Error *error)
 {
     const Topology *topology = dock->topology;
@@ -49,6 +58,8 @@ bool dock_open(Dock *dock, Backend *backend, Error *error)
         return false;
     if (insists_on(dock, "ipc") && !dock->copier->share)
         return error_set(error, ERROR_BAD_REQUEST, "--disaggregation-transfer-backend ipc needs a GPU.");
+    if (disaggregation_is_decode(dock->options))
+        keep_freed_messages();
     const char *host = *topology->host ? topology->host : dock->options->host;
     dock->board = disaggregation_is_prefill(dock->options) ? switchboard_listen(host, 0, topology->cluster_key, error)
                                                            : switchboard_for_dialling(topology->cluster_key, error);
