@@ -7,7 +7,8 @@
 #include "common/disaggregation.h"
 
 enum {
-    HAUL_WAIT_MS = 1, /* not all of UCX's paths signal their descriptor for everything */
+    HAUL_WAIT_MS = 1,                  /* not all of UCX's paths signal their descriptor for everything */
+    HEAP_MESSAGE_BYTES_MAX = 16 << 20, /* half of the highest threshold that glibc takes */
 };
 
 static bool insists_on(const Dock *dock, const char *transport)
@@ -44,10 +45,11 @@ static bool make_crates(Dock *dock, Backend *backend, Error *error)
 
 /* ZeroMQ allocates each message that it receives. Left to itself, the C library returns that memory to the kernel after
  * every few reads, and the next ones fault it in again. */
-static void keep_freed_messages(void)
+static void keep_freed_messages(size_t message_bytes)
 {
-    mallopt(M_MMAP_THRESHOLD, 2 * READ_BYTES);
-    mallopt(M_TRIM_THRESHOLD, CRATE_COUNT * READ_BYTES);
+    int bytes = (int)MIN(message_bytes, HEAP_MESSAGE_BYTES_MAX);
+    mallopt(M_MMAP_THRESHOLD, 2 * bytes);
+    mallopt(M_TRIM_THRESHOLD, CRATE_COUNT * bytes);
 }
 
 bool dock_open(Dock *dock, Backend *backend, Error *error)
@@ -59,7 +61,7 @@ bool dock_open(Dock *dock, Backend *backend, Error *error)
     if (insists_on(dock, "ipc") && !dock->copier->share)
         return error_set(error, ERROR_BAD_REQUEST, "--disaggregation-transfer-backend ipc needs a GPU.");
     if (disaggregation_is_decode(dock->options))
-        keep_freed_messages();
+        keep_freed_messages(dock->crate_bytes);
     const char *host = *topology->host ? topology->host : dock->options->host;
     dock->board = disaggregation_is_prefill(dock->options) ? switchboard_listen(host, 0, topology->cluster_key, error)
                                                            : switchboard_for_dialling(topology->cluster_key, error);
