@@ -13,7 +13,7 @@ namespace
 using Stage = StreamStage;
 constexpr int TILE_ROWS = STREAM_TILE_ROWS;
 constexpr int THREADS = STREAM_THREADS + 2 * WARP; /* one more warp copies, and one works out the norm's scales */
-constexpr int STAGES_MIN = 3; /* that copies of the input must leave room for */
+constexpr int STAGES_MIN = 3;                      /* that copies of the input must leave room for */
 constexpr int STAGES_MAX = 4;
 
 /* A large matrix goes to many short-lived blocks, so that the card evens out the load. With one long block for each
