@@ -209,11 +209,11 @@ static bool answer_order(Fixture *f, int32_t rank, char *refusal)
     return from_rank(f, rank, &message);
 }
 
-static void one_rank_can_refuse_to_stage_but_not_stall_a_commit(void **state)
+static void one_rank_can_refuse_to_stage_but_not_stall_an_update(void **state)
 {
     Fixture *f = *state;
     give_order(f, PB__UPKEEP__KIND__STAGE_WEIGHTS);
-    assert_int_equal(scheduler_deadline_ns(f->scheduler), NO_DEADLINE);
+    assert_int_equal(scheduler_deadline_ns(f->scheduler), (5 + (int64_t)f->options.dist_timeout) * NS_PER_SECOND);
     assert_true(answer_order(f, 1, "A shard is cut short.") && !f->to_front && answer_order(f, 0, NULL));
     assert_string_equal(f->to_front->control_results[0]->message, "Rank 1: A shard is cut short.");
     expect_error(f, answer_order(f, 0, NULL), "Rank 0 answered an order that it was not given");
@@ -245,7 +245,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST(a_bad_request_is_refused_with_its_cause),    TEST(a_malformed_result_is_not_trusted),
         TEST(no_token_is_sent_until_the_ranks_agree),     TEST(the_watchdog_names_the_rank_and_the_step),
-        TEST(one_ranks_failure_to_profile_is_the_answer), TEST(one_rank_can_refuse_to_stage_but_not_stall_a_commit),
+        TEST(one_ranks_failure_to_profile_is_the_answer), TEST(one_rank_can_refuse_to_stage_but_not_stall_an_update),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
