@@ -71,6 +71,19 @@ __device__ inline float warp_max(float value)
     return value;
 }
 
+/* Among each four lanes, word i of lane j becomes word j of lane i. */
+__device__ inline void trade_in_fours(uint32_t (&words)[4])
+{
+#pragma unroll
+    for (int step = 0; step < 4; step++) {
+        const int distance = step / 2 + 1, low = distance == 1 ? step * 2 : step % 2, high = low + distance;
+        const bool is_high = threadIdx.x & distance;
+        const uint32_t traded = __shfl_xor_sync(ALL_LANES, is_high ? words[low] : words[high], distance);
+        words[low] = is_high ? traded : words[low];
+        words[high] = is_high ? words[high] : traded;
+    }
+}
+
 /* For all threads of a block, once in a kernel. */
 __device__ inline float block_sum(float value)
 {
@@ -81,6 +94,18 @@ __device__ inline float block_sum(float value)
         sums[threadIdx.x / WARP] = value;
     __syncthreads();
     return warp_sum(lane < blockDim.x / WARP ? sums[lane] : 0);
+}
+
+/* The same, of values that are not negative. */
+__device__ inline float block_largest(float value)
+{
+    __shared__ float largest[WARP];
+    int lane = threadIdx.x % WARP;
+    value = warp_max(value);
+    if (lane == 0)
+        largest[threadIdx.x / WARP] = value;
+    __syncthreads();
+    return warp_max(lane < blockDim.x / WARP ? largest[lane] : 0);
 }
 
 __device__ inline uint32_t shared_address(const void *pointer)
@@ -255,6 +280,23 @@ __device__ inline void copy_tile_to_cluster(void *shared, const CUtensorMap &map
                  "l"(&map), "r"(column), "r"(row), "r"(shared_address(&arrival)), "h"(uint16_t((1 << blocks) - 1)),
                  "l"(policy)
                  : "memory");
+}
+
+/* Both addresses and `bytes` are multiples of 16. */
+__device__ inline void copy_bytes(void *shared, const void *global, uint32_t bytes, Barrier &arrival)
+{
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(shared_address(&arrival))
+                 : "memory");
+}
+
+/* Into L2. The address and `bytes` are multiples of 16. It does nothing on other cards. */
+__device__ inline void prefetch_bulk([[maybe_unused]] const void *global, [[maybe_unused]] uint32_t bytes)
+{
+#if COMPILING_FOR_HOPPER
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
 }
 
 __device__ inline void prefetch_tile_map(const CUtensorMap &map)

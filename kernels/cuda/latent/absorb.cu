@@ -3,17 +3,23 @@
 #include "kernels/cuda/attention/shared_tile.cuh"
 #include "kernels/cuda/latent/kernels.cuh"
 #include "kernels/cuda/latent/octets.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace
 {
 
 /* A block takes ROW_WARPS * 16 rows. Along x come the blocks for their entries, then for each head those for COLUMNS of
- * its product each, and one for its rotation. */
+ * its product each, and one for its rotation. The largest blocks fill the card with the products alone, so those do the
+ * other two chores while their weights arrive. */
 template <typename T, int COLUMNS, int ROW_WARPS, int COLUMN_WARPS>
 struct Absorber {
     static constexpr int SLICES = LATENT_WIDTH / COLUMNS, ROWS = ROW_WARPS * WARP_ROWS;
-    static constexpr int THREADS = ROW_WARPS * COLUMN_WARPS * WARP, ENTRY_BLOCKS = WARP_ROWS / COLUMN_WARPS;
+    static constexpr int THREADS = ROW_WARPS * COLUMN_WARPS * WARP;
+    static constexpr bool DOES_CHORES = ROW_WARPS == 8;
+    static constexpr int ENTRY_SHARES = WARP_ROWS / COLUMN_WARPS, ENTRY_BLOCKS = DOES_CHORES ? 0 : ENTRY_SHARES;
+    static constexpr int HEAD_BLOCKS = DOES_CHORES ? SLICES : SLICES + 1;
     using Weights = SharedTile<PLAIN_KEY_WIDTH, COLUMNS>;
+    using Queries = uint32_t[PLAIN_KEY_WIDTH / 16][4];
 
     const LatentLayer<T> &layer;
     const LatentPlan &plan;
@@ -40,9 +46,9 @@ struct Absorber {
         return static_cast<T *>(plan.queries) + (size_t(row) * plan.heads + head) * ENTRY_WIDTH;
     }
 
-    __device__ void store_entries(const Batch &batch) const
+    __device__ void store_entries(const Batch &batch, int share) const
     {
-        const int row = first_row + threadIdx.x / WARP * ENTRY_BLOCKS + blockIdx.x;
+        const int row = first_row + threadIdx.x / WARP * ENTRY_SHARES + share;
         const int kv_index = row < end_row ? batch.row_kv_index[row] : 0;
         if (threadIdx.x == 0)
             prefetch_bulk(layer.norm, LATENT_WIDTH * sizeof(T));
@@ -81,15 +87,26 @@ struct Absorber {
         }
     }
 
-    __device__ void multiply(Weights &weights, int head, int first_column) const
+    __device__ void do_chores(const Batch &batch, int head, int slice) const
+    {
+        if (slice == 0)
+            rotate(head);
+        for (int share = gridDim.x - 1 - blockIdx.x; share < ENTRY_SHARES; share += gridDim.x)
+            store_entries(batch, share);
+    }
+
+    static __device__ void request(Weights &weights, const LatentLayer<T> &layer, int head, int first_column)
     {
         weights.template request<THREADS>([&](int i) { return layer.key_weights(head, i) + first_column; },
                                           PLAIN_KEY_WIDTH, read_again_policy());
         commit_requests();
-        wait_for_previous();
+    }
 
+    __device__ void multiply(Weights &weights, int head, int first_column) const
+    {
+        wait_for_previous();
         const unsigned lane = threadIdx.x % WARP;
-        uint32_t queries[PLAIN_KEY_WIDTH / 16][4];
+        Queries queries;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const auto *pairs = reinterpret_cast<const uint32_t *>(layer.query(min(own_row(half), end_row - 1), head));
@@ -98,13 +115,37 @@ struct Absorber {
                 queries[i / 2][i % 2 * 2 + half] = pairs[i * 4 + lane % 4];
         }
         wait_for_requests<0>();
+#if COMPILING_FOR_HOPPER
+        fence_async_proxy();
+#endif
         __syncthreads();
-        if (warp_row() >= end_row)
-            return;
 
 #pragma unroll 1
         for (int column = warp_column(); column < COLUMNS; column += COLUMN_WARPS * TILE_COLUMNS) {
             Fragments<TILE_COLUMNS> sums = {};
+            multiply_band(sums, queries, weights, column);
+            store(sums, head, first_column + column);
+        }
+    }
+
+    /* Whole warpgroups read the weights once for all their rows. */
+    static __device__ void multiply_band(Fragments<TILE_COLUMNS> &sums, Queries &queries, Weights &weights, int column)
+    {
+        if constexpr (COMPILING_FOR_HOPPER && ROW_WARPS * WARP % WARPGROUP == 0) {
+            const uint64_t band = wgmma_operand(weights.bands[column / TILE_COLUMNS]);
+#pragma unroll
+            for (auto &operand : queries)
+                wgmma_pin(operand);
+            wgmma_pin(flat(sums));
+            wgmma_begin();
+#pragma unroll
+            for (int step = 0; step < PLAIN_KEY_WIDTH / 16; step++)
+                wgmma<T, true>(flat(sums), queries[step], band + step * 16 * 8);
+            wgmma_commit();
+            wgmma_wait<0>();
+            wgmma_pin(flat(sums));
+        } else {
+            const unsigned lane = threadIdx.x % WARP;
 #pragma unroll
             for (int step = 0; step < PLAIN_KEY_WIDTH / 16; step++)
 #pragma unroll
@@ -114,7 +155,6 @@ struct Absorber {
                     mma_16x8x16<T>(sums[i], queries[step], right[0], right[1]);
                     mma_16x8x16<T>(sums[i + 1], queries[step], right[2], right[3]);
                 }
-            store(sums, head, first_column + column);
         }
     }
 };
@@ -139,29 +179,42 @@ __global__ void __launch_bounds__(Absorber<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>:
     absorb(LatentLayer<T> layer, LatentPlan plan, Batch batch)
 {
     using Block = Absorber<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>;
-    extern __shared__ __align__(128) char memory[];
+    extern __shared__ __align__(1024) char memory[];
     let_next_start();
+    const int task = int(blockIdx.x) - Block::ENTRY_BLOCKS, head = task % plan.heads, slice = task / plan.heads;
+    const bool multiplies = task >= 0 && slice < Block::SLICES;
+    auto &weights = *reinterpret_cast<typename Block::Weights *>(memory);
+    if (multiplies)
+        Block::request(weights, layer, head, slice * COLUMNS);
     const BatchCounts counts = *batch.counts;
-    if (threadIdx.x >= Block::THREADS - WARP && !plan.chosen_count)
-        prefetch_first_pages(layer, plan, batch.page_table);
     const Block block = {layer, plan, plan.absorbed.first_row(counts) + int(blockIdx.y) * Block::ROWS,
                          plan.absorbed.end_row(counts)};
-    if (blockIdx.x < Block::ENTRY_BLOCKS)
-        return block.store_entries(batch);
-    if (block.first_row >= block.end_row)
-        return;
-    const int task = blockIdx.x - Block::ENTRY_BLOCKS, head = task % plan.heads, slice = task / plan.heads;
-    if (slice == Block::SLICES)
+    const bool prefetches = threadIdx.x >= Block::THREADS - WARP && !plan.chosen_count;
+    if (prefetches && !Block::DOES_CHORES)
+        prefetch_first_pages(layer, plan, batch.page_table);
+
+    if (task < 0) {
+        block.store_entries(batch, blockIdx.x);
+    } else if (block.first_row >= block.end_row) {
+        wait_for_requests<0>();
+        wait_for_previous();
+    } else if (multiplies) {
+        if constexpr (Block::DOES_CHORES)
+            block.do_chores(batch, head, slice);
+        block.multiply(weights, head, slice * COLUMNS);
+    } else {
         block.rotate(head);
-    else
-        block.multiply(*reinterpret_cast<typename Block::Weights *>(memory), head, slice * COLUMNS);
+    }
+    /* Large blocks keep the memory busy until here. */
+    if (prefetches && Block::DOES_CHORES)
+        prefetch_first_pages(layer, plan, batch.page_table);
 }
 
 template <typename T, int COLUMNS, int ROW_WARPS, int COLUMN_WARPS>
 bool launch_absorb(const LatentStep &step, Error *error)
 {
     using Block = Absorber<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>;
-    const dim3 blocks(Block::ENTRY_BLOCKS + step.plan.heads * (Block::SLICES + 1),
+    const dim3 blocks(Block::ENTRY_BLOCKS + step.plan.heads * Block::HEAD_BLOCKS,
                       DIVIDE_UP(step.absorbed_rows, Block::ROWS));
     return launch(step.context, absorb<T, COLUMNS, ROW_WARPS, COLUMN_WARPS>,
                   {blocks, Block::THREADS, sizeof(typename Block::Weights)}, error, LatentLayer<T>(step.op), step.plan,

@@ -4,6 +4,7 @@
 #include "kernels/cuda/attention/shared_tile.cuh"
 #include "kernels/cuda/latent/kernels.cuh"
 #include "kernels/cuda/latent/octets.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace
 {
@@ -87,49 +88,56 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge(LatentPlan plan)
 
 /* A block makes OUTPUTS of one head's outputs, for 16 rows to a warp. */
 template <typename T, int OUTPUTS, int WARPS>
-__global__ void __launch_bounds__(WARPS *WARP) finish(LatentLayer<T> layer, LatentPlan plan, Batch batch)
+__global__ void __launch_bounds__(WARPS *WARP)
+    finish([[maybe_unused]] LatentLayer<T> layer, [[maybe_unused]] LatentPlan plan, [[maybe_unused]] Batch batch)
 {
-    extern __shared__ __align__(128) char memory[];
+#if COMPILING_FOR_HOPPER
+    extern __shared__ __align__(1024) char memory[];
     auto &weights = *reinterpret_cast<SharedTile<OUTPUTS, LATENT_WIDTH> *>(memory);
-    const int first_output = blockIdx.x * OUTPUTS, head = blockIdx.y, lane = threadIdx.x % WARP;
+    const int first_output = blockIdx.x * OUTPUTS, head = blockIdx.y;
     let_next_start();
-    const BatchCounts counts = *batch.counts;
-    const int block_row = plan.absorbed.first_row(counts) + blockIdx.z * WARPS * WARP_ROWS;
-    const int first_row = block_row + threadIdx.x / WARP * WARP_ROWS, end_row = plan.absorbed.end_row(counts);
-    if (block_row >= end_row)
-        return wait_for_previous();
     weights.template request<WARPS * WARP>([&](int i) { return layer.value_weights(head, first_output + i); }, OUTPUTS,
                                            read_again_policy());
     commit_requests();
+    const BatchCounts counts = *batch.counts;
+    const int block_row = plan.absorbed.first_row(counts) + blockIdx.z * WARPS * WARP_ROWS;
+    const int first_row = block_row + threadIdx.x / WARP * WARP_ROWS, end_row = plan.absorbed.end_row(counts);
     wait_for_previous();
+    if (block_row >= end_row)
+        return wait_for_requests<0>();
 
     uint32_t mixes[LATENT_WIDTH / 16][4];
 #pragma unroll
-    for (int half = 0; half < 2 && first_row < end_row; half++)
+    for (int half = 0; half < 2; half++)
         load_octets(mixes, half, mix_of<T>(plan, min(first_row + lane_row(half), end_row - 1), head));
     wait_for_requests<0>();
+    fence_async_proxy();
     __syncthreads();
-    if (first_row >= end_row)
-        return;
 
-    constexpr int AT_ONCE = 32;
-#pragma unroll 1
-    for (int output = 0; output < OUTPUTS; output += AT_ONCE) {
-        Fragments<AT_ONCE> sums = {};
+    Fragments<OUTPUTS> sums;
 #pragma unroll
-        for (int step = 0; step < LATENT_WIDTH / 16; step += 2)
+    for (auto &operand : mixes)
+        wgmma_pin(operand);
+    wgmma_begin();
 #pragma unroll
-            for (int i = 0; i < AT_ONCE / 8; i++) {
-                uint32_t right[4];
-                load_matrices(right, weights.piece(output + i * 8 + lane % 8, step * 2 + lane / 8));
-                mma_16x8x16<T>(sums[i], mixes[step], right[0], right[1]);
-                mma_16x8x16<T>(sums[i], mixes[step + 1], right[2], right[3]);
-            }
+    for (int step = 0; step < LATENT_WIDTH / 16; step++)
+        wgmma<T>(flat(sums), mixes[step], wgmma_operand(weights.bands[step / 4]) + step % 4 * 2, step > 0);
+    wgmma_commit();
+    wgmma_wait<0>();
+    wgmma_pin(flat(sums));
 #pragma unroll
-        for (int half = 0; half < 2; half++)
-            if (first_row + lane_row(half) < end_row)
-                store_pairs(layer.output(first_row + lane_row(half), head) + first_output + output, sums, half);
+    for (int i = 0; i < 2 * OUTPUTS / OCTET_GROUP; i++) {
+        const int half = i % 2, group = i / 2, row = first_row + lane_row(half);
+        uint32_t pairs[4];
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            pairs[j] = pack_pair<T>(sums[group * 4 + j][half * 2], sums[group * 4 + j][half * 2 + 1]);
+        trade_in_fours(pairs);
+        if (row < end_row)
+            *reinterpret_cast<uint4 *>(layer.output(row, head) + first_output +
+                                       octet_offset(group)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
     }
+#endif
 }
 
 template <typename T, int OUTPUTS, int WARPS>

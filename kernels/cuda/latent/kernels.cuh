@@ -31,14 +31,6 @@ bool run_expand(const LatentStep &step, Chunk chunk, Linear *linear, Error *erro
 /* Chunks go in order. Each is merged into the output of those before it. */
 bool run_latent_prefill(const LatentStep &step, Chunk chunk, Error *error);
 
-/* Into L2. The address and `bytes` are multiples of 16. */
-__device__ inline void prefetch_bulk([[maybe_unused]] const void *global, [[maybe_unused]] uint32_t bytes)
-{
-#if COMPILING_FOR_HOPPER
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
-#endif
-}
-
 inline bool describe_entries(CUtensorMap *map, const LatentAttentionOp &op, Error *error)
 {
     return describe_tiles(map, op.kv->data, uint64_t(op.kv->rows) * PAGE_TOKENS, ENTRY_WIDTH, PAGE_TOKENS, error);
