@@ -1,9 +1,19 @@
-/* Sums and maxima over the one block that makes a plan. */
+/* Sums and maxima over a block of PLAN_THREADS, such as the one that makes a plan. */
 #pragma once
 
 #include "kernels/cuda/instructions.cuh"
 
 constexpr int PLAN_THREADS = 1024;
+
+/* The sum of this lane's value and those before it. */
+__device__ inline int warp_running_sum(int value)
+{
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const int earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        value += int(threadIdx.x % WARP) >= distance ? earlier : 0;
+    }
+    return value;
+}
 
 /* Sums of one value from each of the block's threads, which all call `add` together, round after round. */
 struct RunningSum {
@@ -14,11 +24,7 @@ struct RunningSum {
     {
         __shared__ int warp_totals[PLAN_THREADS / WARP];
         const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-        int through_lane = value;
-        for (int distance = 1; distance < WARP; distance *= 2) {
-            const int earlier = __shfl_up_sync(ALL_LANES, through_lane, distance);
-            through_lane += lane >= distance ? earlier : 0;
-        }
+        const int through_lane = warp_running_sum(value);
         __syncthreads();
         if (lane == WARP - 1)
             warp_totals[warp] = through_lane;

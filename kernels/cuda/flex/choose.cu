@@ -1,25 +1,31 @@
 /* Picks each row's best tokens without sorting, and keeps them in their order. A block takes a row. */
+#include "kernels/cuda/attention/block_sums.cuh"
 #include "kernels/cuda/flex/ranking.cuh"
 
 namespace
 {
 
-constexpr int CHOOSE_THREADS = 1024;
+constexpr int CHOOSE_THREADS = PLAN_THREADS;
+constexpr int QUAD = 4;
 
-/* Calls `visit(token, rank)` for this thread's tokens from `first` on, `stride` apart, at least until `end`. Loads go
- * in batches, since each takes long. */
+using Quad = Vector<uint32_t, QUAD>;
+
+/* Calls `visit(token, ranks)` for this thread's quads of tokens from `first` on, `stride` apart, for as long as any
+ * lane's is before `end`. Past that the ranks mean nothing. Loads go in batches, since each takes long. */
 template <typename Visit>
-__device__ void for_each_rank(const uint32_t *ranks, int count, int first, int end, int stride, Visit visit)
+__device__ void for_each_quad(const uint32_t *ranks, int first, int end, int stride, Visit visit)
 {
     constexpr int AT_ONCE = 8;
-    for (; first < end; first += AT_ONCE * stride) {
-        uint32_t loaded[AT_ONCE];
+    const int warp_end = end + int(threadIdx.x % WARP * QUAD);
+    for (; first < warp_end; first += AT_ONCE * stride) {
+        Quad loaded[AT_ONCE];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            loaded[i] = ranks[min(first + i * stride, count - 1)];
+            loaded[i] = reinterpret_cast<const Quad *>(ranks)[min(first + i * stride, end - 1) / QUAD];
 #pragma unroll
         for (int i = 0; i < AT_ONCE; i++)
-            visit(first + i * stride, loaded[i]);
+            if (first + i * stride < warp_end)
+                visit(first + i * stride, loaded[i]);
     }
 }
 
@@ -29,42 +35,80 @@ struct Cut {
     int ties;
 };
 
-/* The whole block finds it, a byte at a time from the top. */
+/* The whole block finds it, a digit at a time from the top. The last digit repeats a bit that is known by then. */
 __device__ Cut find_cut(const uint32_t *ranks, int count, int wanted)
 {
-    constexpr int BYTE_VALUES = 256;
-    __shared__ int counts[BYTE_VALUES];
+    constexpr int DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS;
+    static_assert(DIGITS == 2 * CHOOSE_THREADS);
+    __shared__ int counts[DIGITS];
     __shared__ Cut found;
+    const int own_digit = DIGITS - 1 - 2 * threadIdx.x; /* and the one below it */
     Cut cut = {0, wanted};
-    for (int shift = 24; shift >= 0; shift -= 8) {
-        if (threadIdx.x < BYTE_VALUES)
-            counts[threadIdx.x] = 0;
+    uint32_t known = 0;
+#pragma unroll 1
+    for (int top = 32; top > 0; top -= DIGIT_BITS) {
+        const int shift = max(top - DIGIT_BITS, 0);
+        counts[own_digit] = counts[own_digit - 1] = 0;
         __syncthreads();
-        for_each_rank(ranks, count, threadIdx.x, count, CHOOSE_THREADS, [&](int token, uint32_t rank) {
-            if (const uint32_t byte = (rank ^ cut.rank) >> shift; byte < BYTE_VALUES && token < count)
-                atomicAdd(&counts[byte], 1);
+        for_each_quad(ranks, threadIdx.x * QUAD, count, CHOOSE_THREADS * QUAD, [&](int token, const Quad &quad) {
+#pragma unroll
+            for (int i = 0; i < QUAD; i++)
+                if ((quad.at[i] & known) == cut.rank && token + i < count)
+                    atomicAdd(&counts[quad.at[i] >> shift & (DIGITS - 1)], 1);
         });
         __syncthreads();
-        if (threadIdx.x < BYTE_VALUES) {
-            int above = 0;
-            for (int byte = threadIdx.x + 1; byte < BYTE_VALUES; byte++)
-                above += counts[byte];
-            if (above < cut.ties && above + counts[threadIdx.x] >= cut.ties)
-                found = {cut.rank | threadIdx.x << shift, cut.ties - above};
-        }
+        const int higher = counts[own_digit], both = higher + counts[own_digit - 1];
+        const int left = cut.ties - RunningSum().add(both);
+        if (left > 0 && left <= both)
+            found = left <= higher ? Cut{cut.rank | uint32_t(own_digit) << shift, left}
+                                   : Cut{cut.rank | uint32_t(own_digit - 1) << shift, left - higher};
         __syncthreads();
         cut = found;
+        known = ~0U << shift;
     }
     return cut;
+}
+
+/* Of some tokens, how many are above the cut and how many on it. */
+struct Tally {
+    int above;
+    int ties;
+
+    __device__ void add(uint32_t rank, const Cut &cut)
+    {
+        above += rank > cut.rank;
+        ties += rank == cut.rank;
+    }
+};
+
+/* Writes the kept tokens of the warp's quads, which follow those in `before`, and adds the quads to it. */
+__device__ void keep_quads(int *chosen, Tally &before, const Cut &cut, const Quad &quad, int token, int end)
+{
+    constexpr int TIES_SHIFT = 16, ABOVE_MASK = (1 << TIES_SHIFT) - 1;
+    Tally own = {};
+#pragma unroll
+    for (int i = 0; i < QUAD; i++)
+        if (token + i < end)
+            own.add(quad.at[i], cut);
+    const int packed = own.above | own.ties << TIES_SHIFT, through = warp_running_sum(packed),
+              earlier = through - packed;
+    Tally place = {before.above + (earlier & ABOVE_MASK), before.ties + (earlier >> TIES_SHIFT)};
+#pragma unroll
+    for (int i = 0; i < QUAD; i++) {
+        if (token + i < end && (quad.at[i] > cut.rank || (quad.at[i] == cut.rank && place.ties < cut.ties)))
+            chosen[place.above + min(place.ties, cut.ties)] = token + i;
+        place.add(quad.at[i], cut);
+    }
+    const int all = __shfl_sync(ALL_LANES, through, WARP - 1);
+    before = {before.above + (all & ABOVE_MASK), before.ties + (all >> TIES_SHIFT)};
 }
 
 /* Each warp takes a run of the tokens, counts what it will keep, and then writes it after the earlier warps'. */
 __global__ void __launch_bounds__(CHOOSE_THREADS) choose(int *out, Ranking ranking, Batch batch)
 {
-    constexpr int WARPS = CHOOSE_THREADS / WARP;
-    __shared__ int warp_above[WARPS], warp_ties[WARPS];
-    wait_for_previous();
+    constexpr int WARP_TOKENS = WARP * QUAD;
     const Row row(batch, ranking.first_row + blockIdx.x);
+    wait_for_previous();
     int *chosen = out + size_t(row.number) * ranking.chosen_count;
     if (row.length <= ranking.chosen_count) {
         for (int token = threadIdx.x; token < row.length; token += CHOOSE_THREADS)
@@ -73,34 +117,21 @@ __global__ void __launch_bounds__(CHOOSE_THREADS) choose(int *out, Ranking ranki
     }
     const uint32_t *ranks = ranking.of(row.number);
     const Cut cut = find_cut(ranks, row.length, ranking.chosen_count);
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, run = ROUND_UP(DIVIDE_UP(row.length, WARPS), WARP);
-    int above = 0, ties = 0;
-    auto go_through_run = [&](bool writes) {
-        const int end = (warp + 1) * run;
-        for_each_rank(ranks, row.length, warp * run + lane, end, WARP, [&](int token, uint32_t rank) {
-            const bool is_own = token < min(end, row.length);
-            const bool is_above = is_own && rank > cut.rank, is_tie = is_own && rank == cut.rank;
-            const unsigned aboves = __ballot_sync(ALL_LANES, is_above), tied = __ballot_sync(ALL_LANES, is_tie);
-            const unsigned earlier_lanes = (1U << lane) - 1;
-            const int earlier_ties = ties + __popc(tied & earlier_lanes);
-            if (writes && (is_above || (is_tie && earlier_ties < cut.ties)))
-                chosen[above + __popc(aboves & earlier_lanes) + min(earlier_ties, cut.ties)] = token;
-            above += __popc(aboves);
-            ties += __popc(tied);
-        });
-    };
-    go_through_run(false);
-    if (lane == 0) {
-        warp_above[warp] = above;
-        warp_ties[warp] = ties;
-    }
-    __syncthreads();
-    above = ties = 0;
-    for (int earlier = 0; earlier < warp; earlier++) {
-        above += warp_above[earlier];
-        ties += warp_ties[earlier];
-    }
-    go_through_run(true);
+    const int run = ROUND_UP(DIVIDE_UP(row.length, CHOOSE_THREADS / WARP), WARP_TOKENS),
+              start = threadIdx.x / WARP * run;
+    const int first = start + threadIdx.x % WARP * QUAD, end = min(start + run, row.length);
+
+    Tally own = {};
+    for_each_quad(ranks, first, end, WARP_TOKENS, [&](int token, const Quad &quad) {
+#pragma unroll
+        for (int i = 0; i < QUAD; i++)
+            if (token + i < end)
+                own.add(quad.at[i], cut);
+    });
+    Tally before = {__shfl_sync(ALL_LANES, RunningSum().add(own.above), 0),
+                    __shfl_sync(ALL_LANES, RunningSum().add(own.ties), 0)};
+    for_each_quad(ranks, first, end, WARP_TOKENS,
+                  [&](int token, const Quad &quad) { keep_quads(chosen, before, cut, quad, token, end); });
     __syncthreads();
     for (int i = threadIdx.x; i < ranking.chosen_count; i += CHOOSE_THREADS)
         chosen[i] = row.kv_index(chosen[i]);

@@ -12,6 +12,7 @@ namespace
 {
 
 constexpr int BATCH_ROWS = 256; /* whose scores are held at once */
+constexpr int PREPARE_THREADS = 1024;
 constexpr int SCORE_THREADS = PAGE_TOKENS / WARP_ROWS * WARP;
 constexpr int SCORE_BLOCKS_PER_SM = 3;
 constexpr int BLOCK_ROWS_MAX = 4;                /* that share one reading of a sequence's keys */
@@ -59,13 +60,13 @@ struct Indexer {
 
 /* A block for each row. Its warps share the query heads, and the first takes the key too. */
 template <typename T>
-__global__ void __launch_bounds__(SCORE_THREADS) prepare(Indexer<T> indexer, Batch batch)
+__global__ void __launch_bounds__(PREPARE_THREADS) prepare(Indexer<T> indexer, Batch batch)
 {
     const int row = blockIdx.x, lane = threadIdx.x % WARP, width = indexer.width;
     wait_for_previous();
     if (row >= batch.counts->rows)
         return;
-    for (int head = threadIdx.x / WARP; head < indexer.heads; head += SCORE_THREADS / WARP) {
+    for (int head = threadIdx.x / WARP; head < indexer.heads; head += PREPARE_THREADS / WARP) {
         T *query = indexer.query(row, head);
         indexer.rotate(query, row, [&](int i) { return float(query[i]); });
     }
@@ -261,7 +262,7 @@ bool run(const Context &context, const IndexTokensOp &op, const Launch &step, vo
             shared_bytes = block_rows * (sizeof(RowQueries) + sizeof(typename Scorer<T>::Weights));
         }
     }
-    if (!launch(context, prepare<T>, {dim3(step.shape.rows), SCORE_THREADS}, error, indexer, *step.batch))
+    if (!launch(context, prepare<T>, {dim3(step.shape.rows), PREPARE_THREADS}, error, indexer, *step.batch))
         return false;
     for (int first = 0; first < step.shape.rows; first += BATCH_ROWS) {
         const Ranking ranking = {static_cast<uint32_t *>(scratch), row_tokens(context), first, op.out->columns,
