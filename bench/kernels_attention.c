@@ -65,6 +65,9 @@ static const Workload WORKLOADS[] = {
     {.name = "prefill 64 x 128", .kinds = {{64, 128, 128, 128}}},
     {.name = "prefill 64 after 8192", .kinds = {{1, 64, 8256, 8256}}},
     {.name = "mixed 128 x 1024 and 1024", .kinds = {{128, 1, 1024, 1024}, {1, 1024, 1024, 1024}}},
+    {.name = "mixed 128 x 1024 and 8 x 1024", .kinds = {{128, 1, 1024, 1024}, {8, 1024, 1024, 1024}}},
+    {.name = "mixed 8 x 1024 and 8192", .kinds = {{8, 1, 1024, 1024}, {1, 8192, 8192, 8192}}},
+    {.name = "mixed 32 x 400 and 128", .kinds = {{32, 1, 400, 400}, {1, 128, 128, 128}}},
     {.name = "plan 1 x 640", .kinds = {{1, 1, 640, 640}}, .times_plan = true},
     {.name = "plan 256 x 1024", .kinds = {{256, 1, 1024, 1024}}, .times_plan = true},
 };

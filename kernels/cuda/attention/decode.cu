@@ -47,6 +47,7 @@ struct Arguments {
     Plan plan;
     const int *page_table;
     ByteFormat format;
+    bool is_fused;
 };
 
 /* Walks the block's pages ahead of the arithmetic. What a request needs was loaded during the one before. */
@@ -208,12 +209,11 @@ __device__ void decode_segments(const Arguments<T, Stored> &arguments, const typ
     auto &shared = *reinterpret_cast<Shared<WIDTH, Copier> *>(ring + stages);
     let_next_start();
     Segment segment = arguments.plan.segments[1 + blockIdx.x];
-    if (segment.tokens == 0) {
-        /* If no block waited, the next kernel could overtake the previous one. */
-        if (blockIdx.x == 0)
-            wait_for_previous();
+    if (segment.tokens == 0)
         return;
-    }
+    /* The inputs are complete already, but L1 may hold those of an earlier layer. */
+    if (arguments.is_fused)
+        __threadfence();
 
     const int warp = uniform_warp();
     NewHead<T, Stored, WIDTH> new_head(arguments);
@@ -229,7 +229,8 @@ __device__ void decode_segments(const Arguments<T, Stored> &arguments, const typ
         refill();
     Segment next = arguments.plan.segments[segment.next];
     const PoolScales scales = pool_scales<Stored>(arguments.format);
-    wait_for_previous();
+    if (!arguments.is_fused)
+        wait_for_previous();
     new_head.load(segment);
     new_head.store(segment, scales, shared.heads);
     __syncthreads();
@@ -275,6 +276,9 @@ __global__ void __maxnreg__(thread_registers(WIDTH))
 {
     if constexpr (COMPILING_FOR_HOPPER || !std::is_same_v<Copier, EngineCopier>)
         decode_segments<T, Stored, WIDTH, Copier>(arguments, pool);
+    /* If no block waited, the next kernel could overtake the previous one. */
+    if (blockIdx.x == 0)
+        wait_for_previous();
 }
 
 template <typename T, typename Stored, int WIDTH, typename Copier>
@@ -283,7 +287,7 @@ bool run_decode(const LayerStep &step, Error *error)
     const size_t shared_bytes = step.plan.decode_stages * sizeof(Stage<Stored, WIDTH>) + sizeof(Shared<WIDTH, Copier>);
     const Grid grid = {dim3(step.plan.decode_blocks), THREADS, shared_bytes};
     const Arguments<T, Stored> arguments = {Layer<T, Stored>(step.op), step.plan, step.batch.page_table,
-                                            ByteFormat(step.op)};
+                                            ByteFormat(step.op), step.route.is_fused};
     typename Copier::Map pool;
     return Copier::describe(&pool, step.op, error) &&
            launch(step.context, decode<T, Stored, WIDTH, Copier>, grid, error, pool, arguments);

@@ -45,10 +45,10 @@ struct PrefillPlanner {
     }
 
     /* A tile is split only if it is several times a block's fair share, so split tiles never outnumber blocks. */
-    __device__ int splits(const Source &source, int total_work) const
+    __device__ int splits(const Source &source, int total_work, int blocks) const
     {
         const int key_tiles = common_key_tiles(source);
-        return max(1, min(key_tiles * plan.prefill_blocks / total_work, min(key_tiles / 2, SPLITS_MAX)));
+        return max(1, min(key_tiles * blocks / total_work, min(key_tiles / 2, SPLITS_MAX)));
     }
 
     /* Blocks claim tiles in this order. The longest go first, so that the step ends evenly, but among only as many
@@ -83,6 +83,19 @@ struct PrefillPlanner {
     }
 };
 
+/* In a fused pass, prefill gets as many SMs as let it end with decode. */
+__device__ int count_prefill_blocks(const PrefillPlanner &planner, int sources, int work, int short_sequences)
+{
+    constexpr float TILE_START_WORK = 1.5f;
+    const Plan &plan = planner.plan;
+    const int tiles = block_sum(sources, [&](int i) { return planner.unsplit_tiles(planner.describe(i)); });
+    const int pages =
+        block_sum(short_sequences, [&](int i) { return planner.batch.sequences[i].kv_length / PAGE_TOKENS + 2; });
+    const float prefill_work = work + TILE_START_WORK * tiles;
+    const float decode_work = plan.page_work * pages * plan.kv_heads * plan.bundles_per_kv_head;
+    return max(1, min(int(plan.prefill_blocks * prefill_work / (prefill_work + decode_work)), plan.prefill_blocks - 1));
+}
+
 __global__ void __launch_bounds__(PLAN_THREADS, 1) plan_prefill(Plan plan, Batch batch, Route route)
 {
     wait_for_previous();
@@ -92,6 +105,9 @@ __global__ void __launch_bounds__(PLAN_THREADS, 1) plan_prefill(Plan plan, Batch
     const int end_sequence = route.prefilled.has_long ? counts.sequences : counts.short_sequences;
     const int sources = planner.groups + end_sequence - planner.first_sequence;
     const int total_work = block_sum(sources, [&](int i) { return planner.work(planner.describe(i)); });
+    const bool is_beside_decode = route.is_fused && counts.short_sequences > 0;
+    const int blocks = is_beside_decode ? count_prefill_blocks(planner, sources, total_work, counts.short_sequences)
+                                        : plan.prefill_blocks;
 
     RunningSum tiles, parts, split_sequences;
     for (int first = 0; first < sources; first += PLAN_THREADS) {
@@ -99,7 +115,7 @@ __global__ void __launch_bounds__(PLAN_THREADS, 1) plan_prefill(Plan plan, Batch
         Source source = {};
         if (index < sources) {
             source = planner.describe(index);
-            source.splits = route.splits_keys ? planner.splits(source, total_work) : 1;
+            source.splits = route.splits_keys ? planner.splits(source, total_work, blocks) : 1;
         }
         const bool is_group = index < planner.groups, needs_merge = !is_group && source.splits > 1;
         const bool has_parts = is_group || needs_merge;
@@ -113,7 +129,7 @@ __global__ void __launch_bounds__(PLAN_THREADS, 1) plan_prefill(Plan plan, Batch
             plan.sources[index] = source;
     }
     if (threadIdx.x == 0)
-        *plan.counts = {tiles.total, split_sequences.total, 0};
+        *plan.counts = {tiles.total, min(blocks, tiles.total), is_beside_decode, split_sequences.total, 0};
     __syncthreads();
 
     for (int index = threadIdx.x; index < tiles.total; index += PLAN_THREADS) {
@@ -184,13 +200,13 @@ struct Deal {
     }
 };
 
-__device__ Deal choose_deal(const DecodePlanner &planner, int rows)
+__device__ Deal choose_deal(const DecodePlanner &planner, int rows, int blocks)
 {
     /* A page takes a block about as long as collecting this many letters. */
     constexpr float LETTERS_PER_PAGE = 8;
     /* Up to here, waiting for even one letter takes longer than the pages that it would save. */
     constexpr int UNSPLIT_PAGES = 3;
-    const int blocks = planner.plan.decode_blocks, items = rows * planner.bundles;
+    const int items = rows * planner.bundles;
     const int pages = planner.bundles * block_sum(rows, [&](int row) { return planner.own_pages(row); });
     const int longest = block_max(rows, [&](int row) { return planner.own_pages(row); });
     const int quickest = longest <= UNSPLIT_PAGES ? max(longest, 1) : int(ceilf(sqrtf(longest / LETTERS_PER_PAGE)));
@@ -232,7 +248,8 @@ __global__ void __launch_bounds__(PLAN_THREADS, 1) plan_decode(Plan plan, Batch 
     const BatchCounts counts = *batch.counts;
     const DecodePlanner planner = {plan, batch, route.shares_prefixes ? counts.prefix_groups : 0,
                                    plan.kv_heads * plan.bundles_per_kv_head};
-    const Deal deal = choose_deal(planner, counts.short_sequences);
+    const int sms = max(plan.prefill_blocks - (route.is_fused ? plan.counts->blocks : 0), 1);
+    const Deal deal = choose_deal(planner, counts.short_sequences, plan.decode_blocks / plan.prefill_blocks * sms);
     for (int block = deal.blocks + threadIdx.x; block < plan.decode_blocks; block += PLAN_THREADS)
         plan.segments[1 + block] = {};
 

@@ -60,6 +60,8 @@ struct alignas(16) Tile {
 
 struct PrefillCounts {
     int tiles;
+    int blocks;            /* that take tiles; each holds a whole SM */
+    bool is_beside_decode; /* the pass is fused, and this step has something to decode */
     int split_sequences;
     unsigned claims; /* counts up while a prefill kernel runs, and wraps to zero with its last claim */
 };
@@ -75,7 +77,8 @@ struct Plan {
     Segment *segments; /* one that stays empty, each block's first, then one for the start of each item */
     Letter *letters;   /* [decode_blocks][BUNDLE_HEADS * width / 4] */
 
-    int prefill_blocks;
+    int prefill_blocks; /* one for each SM */
+    float page_work;    /* the time that an SM needs to decode a page, in that of a tile over KEY_TILE keys */
     int tile_heads;
     int tile_tokens;  /* a multiple of 8 */
     int cache_tokens; /* how many keys and values of one head can be counted on to stay in L2 */
@@ -96,12 +99,15 @@ struct Route {
     Selection prefilled;
     bool shares_prefixes;
     bool splits_keys;
+    /* Prefill and decode run as one pass, each on its share of the SMs: one needs the tensor cores and the other the
+     * memory. Prefill lets decode start only once their inputs are complete, and decode waits for it at its end. */
+    bool is_fused;
 };
 
 bool plan_step(const Context &context, const Plan &plan, const Batch &batch, const Route &route, Error *error);
 
 /* The tile that this block does after its present one. A block starts with tile blockIdx.x. */
-__device__ inline int claim_tile(unsigned *claims, int tiles)
+__device__ inline int claim_tile(unsigned *claims, int tiles, int blocks = gridDim.x)
 {
-    return gridDim.x + atomicInc(claims, tiles - 1);
+    return blocks + atomicInc(claims, tiles - 1);
 }

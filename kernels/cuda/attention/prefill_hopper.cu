@@ -113,11 +113,26 @@ struct Producer {
         }
     }
 
+    /* A few rows over a short context are all latency. */
+    __device__ void prefetch_start(const Tile &tile) const
+    {
+        constexpr int PAGES = 6;
+        const Layer<T, Stored> &layer = arguments.layer;
+        const int *table = arguments.page_table + tile.table_index + tile.first_key / PAGE_TOKENS;
+        const int pages = min(PAGES, DIVIDE_UP(tile.end_key - tile.first_key, PAGE_TOKENS));
+#pragma unroll 1
+        for (int i = 0; i < 2 * pages; i++)
+            prefetch_bulk(layer.cached(table[i / 2], i % 2 * layer.kv_heads + tile.kv_head),
+                          PAGE_TOKENS * WIDTH * sizeof(Stored));
+    }
+
     __device__ void run()
     {
         prefetch_tile_map(arguments.qkv_map);
         prefetch_tile_map(arguments.kv_map);
-        const int tiles = arguments.plan.counts->tiles;
+        const int tiles = arguments.plan.counts->tiles, blocks = arguments.plan.counts->blocks;
+        if (int(blockIdx.x) < tiles)
+            prefetch_start(arguments.plan.tiles[blockIdx.x]);
         wait_for_previous();
 
         unsigned query_use = 0, key_use = 0;
@@ -126,7 +141,7 @@ struct Producer {
             const int2 first_pages = pages_at(tile, tile.first_key);
             copy_queries(tile, query_use);
             copy_keys_and_values(tile, first_pages, key_use);
-            index = claim_tile(&arguments.plan.counts->claims, tiles);
+            index = claim_tile(&arguments.plan.counts->claims, tiles, blocks);
         }
         Barrier &arrival = shared.query_barriers.acquire(query_use);
         shared.tiles[query_use].rows = 0;
@@ -197,13 +212,23 @@ __global__ void __launch_bounds__(block_threads(WIDTH), 1)
     extern __shared__ __align__(1024) char memory[];
     auto &shared = *reinterpret_cast<Shared<Stored, WIDTH> *>(memory);
     constexpr int CONSUMER_WARPS = tile_rows(WIDTH) / WARP_ROWS;
-    let_next_start();
+    /* An idle block makes room for the next kernel. The first one stays, since some block must wait. */
+    const PrefillCounts &counts = *arguments.plan.counts;
+    const bool is_beside_decode = counts.is_beside_decode;
+    if (blockIdx.x > 0 && int(blockIdx.x) >= counts.blocks)
+        return;
+    if (!is_beside_decode)
+        let_next_start();
     if (threadIdx.x == 0) {
         shared.query_barriers.start(CONSUMER_WARPS);
         shared.kv.start(CONSUMER_WARPS, IS_BYTE<Stored> ? WIDENER_WARPS : 1);
         if constexpr (IS_BYTE<Stored>)
             shared.queue.barriers.start(WIDENER_WARPS);
         fence_async_proxy();
+    }
+    if (is_beside_decode) {
+        wait_for_previous();
+        let_next_start();
     }
     __syncthreads();
 

@@ -11,16 +11,20 @@ namespace
 /* Well under L2's size, since each SM reads through only half of it and queries and outputs pass through it too. */
 constexpr int CACHE_BYTES_FOR_KV = 8 << 20;
 
+/* See Plan.page_work. It was found by trial, with both kernels at work. */
+constexpr float PAGE_WORK_AT_128 = 0.26f;
+
 struct Kernels {
     int (*tile_rows)(int head_width);
     bool (*prefill)(const LayerStep &step, Error *error);
     bool (*decode)(const LayerStep &step, Error *error);
+    bool fuses;
 };
 
-constexpr Kernels HOPPER = {prefill_hopper_tile_rows, run_prefill_hopper, run_decode_hopper};
-constexpr Kernels AMPERE = {prefill_ampere_tile_rows, run_prefill_ampere, run_decode_ampere};
+constexpr Kernels HOPPER = {prefill_hopper_tile_rows, run_prefill_hopper, run_decode_hopper, true};
+constexpr Kernels AMPERE = {prefill_ampere_tile_rows, run_prefill_ampere, run_decode_ampere, false};
 
-Route choose_route(const Context &context, const Shape &shape)
+Route choose_route(const Context &context, const Kernels &kernels, const Shape &shape)
 {
     Route route = {};
     route.decodes = shape.has_short && !context.deterministic;
@@ -28,6 +32,8 @@ Route choose_route(const Context &context, const Shape &shape)
     route.prefills = shape.has_long || route.shares_prefixes || context.deterministic;
     route.prefilled = {context.deterministic, shape.has_long};
     route.splits_keys = !context.deterministic;
+    /* Decode reads what prefill makes of a shared prefix. */
+    route.is_fused = kernels.fuses && route.decodes && shape.has_long && !route.shares_prefixes;
     return route;
 }
 
@@ -46,6 +52,7 @@ Plan lay_out(const Context &context, const AttentionSpec &spec, const Kernels &k
     plan.decode_blocks = decode.blocks;
     plan.decode_stages = decode.stages;
     plan.prefill_blocks = context.sm_count;
+    plan.page_work = PAGE_WORK_AT_128 * spec.head_width / 128;
     plan.tile_heads = std::gcd(group, 8);
     plan.tile_tokens = tile_rows / plan.tile_heads;
     plan.cache_tokens = CACHE_BYTES_FOR_KV / (2 * spec.head_width * int(dtype_bytes(spec.kv_dtype)));
@@ -98,20 +105,20 @@ bool plan(const Context &context, const AttentionSpec &spec, const Launch &step,
 {
     Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
     return plan_step(context, lay_out(context, spec, KERNELS, step.shape, carver), *step.batch,
-                     choose_route(context, step.shape), error);
+                     choose_route(context, KERNELS, step.shape), error);
 }
 
 template <const Kernels &KERNELS>
 bool run(const Context &context, const AttentionOp &op, const Launch &step, void *workspace, Error *error)
 {
     Carver carver = {reinterpret_cast<uintptr_t>(workspace)};
-    const Route route = choose_route(context, step.shape);
+    const Route route = choose_route(context, KERNELS, step.shape);
     const LayerStep layer = {
         context, op, *step.batch, step.shape.rows, lay_out(context, op.spec, KERNELS, step.shape, carver), route};
     const bool prefills_sequences = step.shape.has_long || context.deterministic;
     return (!prefills_sequences || run_store_kv(layer, error)) && (!route.prefills || KERNELS.prefill(layer, error)) &&
-           (!prefills_sequences || !route.splits_keys || run_merge(layer, error)) &&
-           (!route.decodes || KERNELS.decode(layer, error));
+           (!route.decodes || KERNELS.decode(layer, error)) &&
+           (!prefills_sequences || !route.splits_keys || run_merge(layer, error));
 }
 
 } // namespace
