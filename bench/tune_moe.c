@@ -36,8 +36,14 @@ static double time_tiles(const Search *search, ExpertTiles tiles)
     return kernel_rig_time(search->rig, expert_layers_ops(search->layers, count), &launch) / count;
 }
 
+static ExpertTiles usable(const Search *search, ExpertTiles tiles)
+{
+    return search->layers->tuned_shape.code ? expert_tiles_for_codes(tiles) : tiles;
+}
+
 static void try_tiles(Search *search, ExpertTiles tiles)
 {
+    tiles = usable(search, tiles);
     if (memcmp(&tiles, &search->best, sizeof tiles) == 0 || !expert_tiles_check(tiles, &(Error){0}))
         return;
     double seconds = time_tiles(search, tiles);
@@ -50,7 +56,7 @@ static void try_tiles(Search *search, ExpertTiles tiles)
 static ExpertTiles find_tiles(Search *search, const ExpertLayerShape *shape)
 {
     const ExpertTiles usual = search->best =
-        expert_tiles_default((double)search->rows * shape->chosen / shape->experts);
+        usable(search, expert_tiles_default((double)search->rows * shape->chosen / shape->experts));
     const double usual_seconds = search->best_seconds = time_tiles(search, usual);
     try_tiles(search, (ExpertTiles){usual.tokens / 2, usual.gate_up_stages, usual.down_stages});
     try_tiles(search, (ExpertTiles){usual.tokens * 2, usual.gate_up_stages, usual.down_stages});

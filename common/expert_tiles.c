@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/arithmetic.h"
+
 bool expert_tiles_check(ExpertTiles tiles, Error *error)
 {
     if (memcmp(&tiles, &PLAIN_EXPERT_TILES, sizeof tiles) == 0)
@@ -37,4 +39,10 @@ ExpertTiles expert_tiles_default(double expert_tokens)
         tokens *= 2;
     int32_t stages = tokens <= 32 ? 5 : 4;
     return (ExpertTiles){tokens, stages, stages};
+}
+
+ExpertTiles expert_tiles_for_codes(ExpertTiles tiles)
+{
+    return (ExpertTiles){MIN(MAX(tiles.tokens, TILED_CODES_TOKENS_MIN), TILED_CODES_TOKENS_MAX),
+                         MAX(tiles.gate_up_stages, EXPERT_STAGES_MIN), MAX(tiles.down_stages, EXPERT_STAGES_MIN)};
 }

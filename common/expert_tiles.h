@@ -8,6 +8,8 @@
 enum {
     EXPERT_STAGES_MIN = 2,
     EXPERT_STAGES_MAX = 12,
+    TILED_CODES_TOKENS_MIN = 16, /* where a weight is quantized */
+    TILED_CODES_TOKENS_MAX = 64,
     TUNED_ROW_COUNTS_MAX = 64,
 };
 
@@ -36,4 +38,6 @@ typedef struct {
 ExpertTiles expert_tuning_nearest(const ExpertTuning *tuning, int32_t rows);
 /* For an untuned shape, by the mean number of tokens that an expert gets. */
 ExpertTiles expert_tiles_default(double expert_tokens);
+/* The nearest that a quantized weight can have. */
+ExpertTiles expert_tiles_for_codes(ExpertTiles tiles);
 bool expert_tiles_check(ExpertTiles tiles, Error *error);

@@ -97,10 +97,7 @@ static ExpertTiles choose_tiles(const Context &context, const ExpertsOp &op, int
     ExpertTiles tiles = op.tuning && op.tuning->count > 0
                             ? expert_tuning_nearest(op.tuning, rows)
                             : expert_tiles_default(double(rows) * op.routing.chosen / op.routing.experts);
-    if (is_quantized(op))
-        tiles = {MIN(MAX(tiles.tokens, TILED_CODES_TOKENS_MIN), TILED_CODES_TOKENS_MAX),
-                 MAX(tiles.gate_up_stages, int(EXPERT_STAGES_MIN)), MAX(tiles.down_stages, int(EXPERT_STAGES_MIN))};
-    return tiles;
+    return is_quantized(op) ? expert_tiles_for_codes(tiles) : tiles;
 }
 
 bool run_experts(const Experts *experts, Linear *linear, const Context &context, const ExpertsOp &op, int rows,

@@ -79,9 +79,6 @@ __device__ inline int half_first_row(const Grouped &g, int place, int pair, int 
            (g.is_gated ? (2 * place + half) * g.outputs : place * g.outputs + half * HALF_ROWS);
 }
 
-/* The tokens in a tile of the Hopper kernel, where a weight is quantized. */
-constexpr int TILED_CODES_TOKENS_MIN = 16, TILED_CODES_TOKENS_MAX = 64;
-
 constexpr int COMBINE_WIDTH_MAX = 8192;
 
 bool run_route(const Context &context, const ExpertsOp &op, const ExpertPlan &plan, int in_parts, Error *error);
