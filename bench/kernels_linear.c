@@ -38,7 +38,7 @@ static void measure(KernelRig *rig, const LayerShape *layer, int32_t rows, DType
     const LinearOp products[LAYER_PRODUCTS] = {
         {.in = normed, .epilogue = LINEAR_STORE, .out = qkv},
         {.in = {.values = attended}, .epilogue = LINEAR_RESIDUAL, .update = update},
-        {.in = normed, .epilogue = LINEAR_SWIGLU, .out = inner},
+        {.in = normed, .epilogue = LINEAR_SWIGLU, .out = inner, .feeds_products = true},
         {.in = {.values = inner}, .epilogue = LINEAR_RESIDUAL, .update = update},
     };
     const int32_t outputs[LAYER_PRODUCTS] = {layer->qkv_width, layer->width, 2 * layer->mlp_width, layer->width};

@@ -74,6 +74,11 @@ typedef struct {
     LinearEpilogue epilogue;
     const Tensor *out;
     ResidualUpdate update;
+    /* Only linear ops read `out`, so what it holds is between this op and them. */
+    bool feeds_products;
+    /* If not 0, `out` goes straight to an OP_SAMPLE with this vocabulary size. In a pass that is greedy, a backend may
+     * then keep only the best of each row. */
+    int32_t vocabulary_size;
 } LinearOp;
 
 /* out = function(in). A gated function's rows are all gates, then all ups; for any other, `out` may be `in`. Both have

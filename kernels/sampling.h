@@ -21,9 +21,15 @@ enum {
 };
 
 typedef struct {
+    int32_t token;
+    float logprob;
+} LogitResult;
+
+typedef struct {
     int32_t row; /* in the batch */
     int32_t slot;
-    int32_t token; /* to score, or TOKEN_DRAW */
+    int32_t token;     /* to score, or TOKEN_DRAW */
+    LogitResult *echo; /* if set, a drawn token is written here too, where it outlasts the pass */
 
     float temperature; /* 0 is greedy */
     int32_t top_k;     /* 0 keeps all */
@@ -51,11 +57,6 @@ typedef struct {
     float value;
 } TokenValue;
 
-typedef struct {
-    int32_t token;
-    float logprob;
-} LogitResult;
-
 /* Passes of the head are never captured, so the pointers (to device memory) may differ from one to the next. */
 typedef struct {
     int32_t row_count;
@@ -63,6 +64,7 @@ typedef struct {
     bool adjusts;
     bool truncates;
     bool scores_rows;
+    bool is_greedy; /* none does, and none has a temperature */
 
     const LogitRow *rows;
     const TokenValue *biases;

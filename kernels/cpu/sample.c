@@ -163,5 +163,7 @@ void cpu_sample(const CpuContext *context, const SampleOp *op, const Launch *lau
     for (int32_t i = 0; i < pass->row_count; i++) {
         Sampler sampler = {context->routines, launch->batch, pass, &pass->rows[i], float_row(op->logits, i), size};
         pass->results[i] = sample_row(&sampler, (int32_t *)context->workspace + (size_t)omp_get_thread_num() * size);
+        if (pass->rows[i].echo)
+            *pass->rows[i].echo = pass->results[i];
     }
 }

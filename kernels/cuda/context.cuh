@@ -17,6 +17,10 @@ struct Context {
     int sm_count;
     size_t shared_bytes_max; /* for one block */
     bool starts_early;       /* see launch() */
+    /* An op that leads lets the next start only once its own inputs are complete. The next is led, and may read those
+     * without waiting, by loads that pass L1. */
+    bool leads;
+    bool is_led;
     bool deterministic;
     bool quantizes_activations;
     BatchLimits limits;

@@ -9,6 +9,7 @@
 #include "kernels/cuda/low_rank/low_rank.cuh"
 #include "kernels/cuda/ops.cuh"
 #include "kernels/cuda/quantized/quantized.cuh"
+#include "kernels/cuda/sample.cuh"
 
 struct WorkspaceNeeds {
     size_t attention_bytes;
@@ -113,7 +114,11 @@ bool executor_prepare(Executor &executor, const BackendConfig &config, OpList fo
     executor.draft_attention_workspace = static_cast<char *>(executor.scratch) + needs.scratch_bytes;
     executor.tree_workspace = executor.draft_attention_workspace + needs.draft_attention_bytes;
     executor.linear = linear_create(executor.workspace + bytes - LINEAR_WORKSPACE_BYTES, executor.scratch, error);
-    return executor.linear != nullptr;
+    if (!executor.linear)
+        return false;
+    for (OpList ops : {forward, head})
+        linear_note_readers(executor.linear, context, ops);
+    return true;
 }
 
 static bool attend(Executor &executor, const Context &context, const Op &op, const Launch &step, void *workspace,
@@ -126,6 +131,15 @@ static bool attend(Executor &executor, const Context &context, const Op &op, con
            run_attention(attention, context, op, step, op.is_draft ? executor.draft_attention_workspace : workspace,
                          executor.linear, error) &&
            (!mends_trees || run_tree_attention(context, op, step, executor.tree_workspace, error));
+}
+
+static bool multiply(Executor &executor, const Context &context, const LinearOp &op, const Launch &step, Error *error)
+{
+    executor.has_best_tokens = op.vocabulary_size && step.logits->is_greedy && linear_can_rank(context, op);
+    if (!executor.has_best_tokens)
+        return run_linear(executor.linear, context, op, step.shape.rows, error);
+    return run_linear_for_best(executor.linear, context, op, step.shape.rows,
+                               sample_best_tokens(executor.sample_workspace), error);
 }
 
 static bool run_op(Executor &executor, const Context &context, const Op &op, const Launch &step,
@@ -142,10 +156,9 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
     case OP_EMBED:
         return (op.embed.table->format.code ? run_coded_embed : run_embed)(context, op.embed, step, error);
     case OP_ADD_NORM:
-        linear_note_finished_norm(executor.linear, op.add_norm.update.out);
-        return run_add_norm(context, op.add_norm, rows, error);
+        return run_norm_for_products(executor.linear, context, op.add_norm, rows, error);
     case OP_LINEAR:
-        return run_linear(executor.linear, context, op.linear, rows, error);
+        return multiply(executor, context, op.linear, step, error);
     case OP_PLAN_ADAPTERS:
         return run_plan_adapters(context, op.plan_adapters, step, error);
     case OP_LOW_RANK:
@@ -159,7 +172,8 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
     case OP_SELECT_ROWS:
         return run_select_rows(context, op.select_rows, step, error);
     case OP_SAMPLE:
-        return run_sample(context, op.sample, step, executor.sample_workspace, error);
+        return (executor.has_best_tokens ? commit_best_tokens : run_sample)(context, op.sample, step,
+                                                                            executor.sample_workspace, error);
     case OP_ALL_REDUCE:
         return !executor.collectives || run_all_reduce(executor.collectives, context, *op.all_reduce, rows, error);
     case OP_ALL_GATHER:
@@ -201,11 +215,21 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
     check_failed(__FILE__, __LINE__, "an op has a known kind");
 }
 
+/* An adapter reads its product's input and not its sums, so its first kernel need not wait for the product. */
+static bool runs_beside_product(const Executor &executor, const Op &op, const Op &before, const Launch &step)
+{
+    return op.kind == OP_LOW_RANK && before.kind == OP_LINEAR && before.linear.in.values == op.low_rank.in &&
+           linear_can_lead(executor.linear, executor.context, before.linear, launch_of_op(&step, &before).shape.rows);
+}
+
 bool executor_run(Executor &executor, OpList ops, const Launch &step, Error *error)
 {
     const bool is_split = step.second_half != nullptr;
-    for (const Op *op = ops.items; op < ops.items + ops.count; op++) {
+    bool leads = false;
+    for (const Op *op = ops.items, *end = op + ops.count; op < end; op++) {
         Context context = executor.context;
+        context.is_led = leads;
+        context.leads = leads = op + 1 < end && runs_beside_product(executor, op[1], *op, step);
         char *attention_workspace =
             executor.attention_workspaces + (is_split ? 1 + op->half : 0) * executor.attention_bytes;
         if ((is_split && !overlap_place(executor.overlap, *op, context, error)) ||

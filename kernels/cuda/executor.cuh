@@ -14,6 +14,7 @@ struct Executor {
     Attention attention;
     Attention draft_attention;
     bool has_trees;           /* of guesses */
+    bool has_best_tokens;     /* the last product left them in the sampler's workspace, in place of logits */
     Collectives *collectives; /* NULL for a lone rank */
     Overlap overlap;
 

@@ -1,6 +1,6 @@
 /* RMS norms that stand alone. A block takes one row and keeps it in registers between its two passes. */
-#include "kernels/cuda/instructions.cuh"
 #include "kernels/cuda/ops.cuh"
+#include "kernels/cuda/quantized/narrowing.cuh"
 
 constexpr int PIECE = 8;
 constexpr int THREADS_MAX = 1024;
@@ -16,18 +16,21 @@ struct NormArguments {
     T *out;
     int width;
     float epsilon;
+    float *out_scales; /* with these, `out` is E4M3 */
 };
 
 template <typename T, int PIECES>
 static __global__ void __launch_bounds__(THREADS_MAX) norm_kernel(NormArguments<T> a)
 {
     let_next_start();
+    if (a.weight && threadIdx.x * PIECE < a.width)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(a.weight + threadIdx.x * PIECE));
     wait_for_previous();
     const size_t out_start = size_t(blockIdx.x) * a.width;
     float *residual = a.residual + (a.selected ? size_t(a.selected[blockIdx.x].row) * a.width : out_start);
 
     Vector<float, PIECE> values[PIECES] = {};
-    float squares = 0;
+    float squares = 0, largest = 0;
 #pragma unroll
     for (int p = 0; p < PIECES; p++) {
         int column = (p * blockDim.x + threadIdx.x) * PIECE;
@@ -47,12 +50,23 @@ static __global__ void __launch_bounds__(THREADS_MAX) norm_kernel(NormArguments<
         for (int i = 0; i < PIECE; i++) {
             squares += values[p].at[i] * values[p].at[i];
             values[p].at[i] *= weight.at[i];
+            largest = fmaxf(largest, fabsf(values[p].at[i]));
         }
     }
     if (!a.weight)
         return;
 
     float scale = rsqrtf(block_sum(squares) / a.width + a.epsilon);
+    if (a.out_scales) {
+        const float unit = narrowing_scale(block_largest(largest));
+        if (threadIdx.x == 0)
+            a.out_scales[blockIdx.x] = unit * scale;
+#pragma unroll
+        for (int p = 0; p < PIECES; p++)
+            if (int column = (p * blockDim.x + threadIdx.x) * PIECE; column < a.width)
+                store_narrowed(reinterpret_cast<uint8_t *>(a.out) + out_start + column, values[p], 1 / unit);
+        return;
+    }
 #pragma unroll
     for (int p = 0; p < PIECES; p++) {
         int column = (p * blockDim.x + threadIdx.x) * PIECE;
@@ -73,7 +87,7 @@ static bool launch_norm(const Context &context, const NormArguments<T> &argument
                   arguments);
 }
 
-bool run_add_norm(const Context &context, const AddNormOp &op, int rows, Error *error)
+bool run_add_norm(const Context &context, const AddNormOp &op, int rows, bool narrows, Error *error)
 {
     const ResidualUpdate &update = op.update;
     return with_type(op.addend->dtype, [&](auto type) {
@@ -81,15 +95,9 @@ bool run_add_norm(const Context &context, const AddNormOp &op, int rows, Error *
         return launch_norm<T>(context,
                               {data_of<float>(update.residual), data_of<T>(op.addend), nullptr, op.starts_residual,
                                data_of<T>(update.norm_weight), data_of<T>(update.out.values), update.residual->columns,
-                               update.out.epsilon},
+                               update.out.epsilon, narrows ? data_of<float>(update.out.squares) : nullptr},
                               rows, error);
     });
-}
-
-bool run_norm(const Context &context, const ResidualUpdate &updated, int rows, Error *error)
-{
-    const Tensor no_addend = {nullptr, updated.norm_weight->dtype, 0, 0, {}};
-    return run_add_norm(context, {&no_addend, false, updated}, rows, error);
 }
 
 bool run_select_rows(const Context &context, const SelectRowsOp &op, const Launch &step, Error *error)
@@ -98,7 +106,8 @@ bool run_select_rows(const Context &context, const SelectRowsOp &op, const Launc
         using T = decltype(type);
         return launch_norm<T>(context,
                               {data_of<float>(op.residual), nullptr, step.logits->rows, false,
-                               data_of<T>(op.norm_weight), data_of<T>(op.out), op.residual->columns, op.epsilon},
+                               data_of<T>(op.norm_weight), data_of<T>(op.out), op.residual->columns, op.epsilon,
+                               nullptr},
                               step.shape.rows, error);
     });
 }

@@ -1,4 +1,4 @@
-/* The CUDA side of kernels/ops.h, but for the ops with state of their own: linear/, attention/ and collectives.cuh.
+/* The CUDA side of kernels/ops.h, but for the ops with state of their own: linear/, attention/, sample.cuh and others.
  * Each function queues its kernels on the context's stream. */
 #pragma once
 
@@ -13,15 +13,9 @@ bool run_embed(const Context &context, const EmbedOp &op, const Launch &step, Er
 /* pointwise.cu */
 bool run_pointwise(const Context &context, const PointwiseOp &op, int rows, Error *error);
 
-/* norm.cu. These finish the norm themselves, and leave Normed.squares alone. */
-bool run_add_norm(const Context &context, const AddNormOp &op, int rows, Error *error);
-bool run_norm(const Context &context, const ResidualUpdate &updated, int rows, Error *error);
+/* norm.cu. These finish the norm themselves. One that `narrows` writes E4M3 codes to Normed.values, a byte for each,
+ * and the rows' scales to the start of Normed.squares. */
+bool run_add_norm(const Context &context, const AddNormOp &op, int rows, bool narrows, Error *error);
 bool run_select_rows(const Context &context, const SelectRowsOp &op, const Launch &step, Error *error);
 
 constexpr int NORM_WIDTH_MAX = 32768;
-
-/* sample.cu. The workspace starts zeroed. */
-constexpr int VOCABULARY_SIZE_MAX = 1 << 19;
-
-size_t sample_workspace_bytes(const Context &context, const SampleOp &op);
-bool run_sample(const Context &context, const SampleOp &op, const Launch &step, void *workspace, Error *error);

@@ -1,31 +1,16 @@
 /* Drawing and scoring tokens, by the rules of kernels/sampling.h, without sorting.
  *
  * A plain draw is one kernel, which spreads each row over many blocks. Penalties, truncation and scores each add a
- * kernel with a block for each row, and only in a pass where some row asks for them. */
-#include <cfloat>
+ * kernel with a block for each row, and only in a pass where some row asks for them. Where the output layer has
+ * found each row's best token itself, there is only that to commit. */
+#include "kernels/cuda/sample.cuh"
 
-#include "kernels/cuda/instructions.cuh"
-#include "kernels/cuda/ops.cuh"
 #include "kernels/guess_path.h"
 
 constexpr int SLICE_THREADS = 256;
 constexpr int SLICE_VALUES = 16; /* for each thread */
 constexpr int SLICE_COLUMNS = SLICE_THREADS * SLICE_VALUES;
 constexpr int ROW_THREADS = 1024;
-
-/* A value and its token in one word, ordered by value and then by lowest id. Zero is below them all. */
-using Ranked = unsigned long long;
-
-static __device__ Ranked rank(float value, int token)
-{
-    uint32_t bits = __float_as_uint(value + 0.0f);
-    return Ranked(bits & 0x80000000 ? ~bits : bits | 0x80000000) << 32 | uint32_t(~token);
-}
-
-static __device__ int token_of(Ranked ranked)
-{
-    return ~int(uint32_t(ranked));
-}
 
 /* Of some of a row's tokens. */
 struct Summary {
@@ -41,6 +26,7 @@ struct SampleArguments {
     size_t row_stride;
     int vocabulary_size;
     int slice_count;
+    Ranked *best;          /* [logit_rows]; zero between passes */
     Summary *slices;       /* [logit_rows][slice_count] */
     Summary *rows;         /* [logit_rows] */
     unsigned *slices_done; /* [logit_rows]; zero between passes */
@@ -86,13 +72,6 @@ struct Row {
     }
 };
 
-static __device__ Ranked warp_best(Ranked ranked)
-{
-    for (int distance = WARP / 2; distance > 0; distance /= 2)
-        ranked = max(ranked, __shfl_xor_sync(ALL_LANES, ranked, distance));
-    return ranked;
-}
-
 static __device__ Summary warp_merge(Summary own)
 {
     float highest = warp_max(own.highest);
@@ -125,6 +104,8 @@ static __device__ void commit(const SampleArguments &a, int index, const LogitRo
         return;
     }
     a.pass.results[index] = {best ? token_of(best) : TOKEN_FAILED, 0};
+    if (request.echo)
+        *request.echo = a.pass.results[index];
     a.batch.slot_token[request.slot] = best ? token_of(best) : 0;
 }
 
@@ -184,6 +165,16 @@ static __global__ void __launch_bounds__(ROW_THREADS) adjust_kernel(SampleArgume
     for (int token = threadIdx.x; token < a.vocabulary_size; token += ROW_THREADS)
         if (!(__ldg(&mask[token / 32]) >> token % 32 & 1))
             row.logits[token] = -INFINITY;
+}
+
+static __global__ void __launch_bounds__(SLICE_THREADS) commit_best_kernel(SampleArguments a)
+{
+    let_next_start();
+    wait_for_previous();
+    if (const int index = blockIdx.x * SLICE_THREADS + threadIdx.x; index < a.pass.row_count) {
+        commit(a, index, a.pass.rows[index], a.best[index]);
+        a.best[index] = 0;
+    }
 }
 
 /* Draws from the whole row. The last block of a row to finish merges the slices. */
@@ -333,32 +324,50 @@ static int count_slices(const SampleOp &op)
 
 size_t sample_workspace_bytes(const Context &context, const SampleOp &op)
 {
-    return context.limits.logit_rows * ((count_slices(op) + 1) * sizeof(Summary) + sizeof(unsigned));
+    return context.limits.logit_rows * (sizeof(Ranked) + (count_slices(op) + 1) * sizeof(Summary) + sizeof(unsigned));
+}
+
+Ranked *sample_best_tokens(void *workspace)
+{
+    return static_cast<Ranked *>(workspace);
+}
+
+static SampleArguments describe(const Context &context, const SampleOp &op, const Launch &step, void *workspace)
+{
+    const int slice_count = count_slices(op);
+    CHECK(slice_count <= SLICE_THREADS);
+    Ranked *best = sample_best_tokens(workspace);
+    auto *slices = reinterpret_cast<Summary *>(best + context.limits.logit_rows);
+    Summary *rows = slices + size_t(context.limits.logit_rows) * slice_count;
+    auto *slices_done = reinterpret_cast<unsigned *>(rows + context.limits.logit_rows);
+    return {*step.logits,
+            *step.batch,
+            data_of<float>(op.logits),
+            size_t(op.logits->columns),
+            op.vocabulary_size,
+            slice_count,
+            best,
+            slices,
+            rows,
+            slices_done};
+}
+
+bool commit_best_tokens(const Context &context, const SampleOp &op, const Launch &step, void *workspace, Error *error)
+{
+    return launch(context, commit_best_kernel, {dim3(DIVIDE_UP(step.logits->row_count, SLICE_THREADS)), SLICE_THREADS},
+                  error, describe(context, op, step, workspace));
 }
 
 bool run_sample(const Context &context, const SampleOp &op, const Launch &step, void *workspace, Error *error)
 {
     const LogitPass &pass = *step.logits;
-    const int slice_count = count_slices(op);
-    CHECK(slice_count <= SLICE_THREADS);
-    auto *slices = static_cast<Summary *>(workspace);
-    Summary *rows = slices + size_t(context.limits.logit_rows) * slice_count;
-    auto *slices_done = reinterpret_cast<unsigned *>(rows + context.limits.logit_rows);
-    const SampleArguments arguments = {pass,
-                                       *step.batch,
-                                       data_of<float>(op.logits),
-                                       size_t(op.logits->columns),
-                                       op.vocabulary_size,
-                                       slice_count,
-                                       slices,
-                                       rows,
-                                       slices_done};
-
+    const SampleArguments arguments = describe(context, op, step, workspace);
     const Grid by_row = {dim3(pass.row_count), ROW_THREADS};
     const Grid with_seen = {by_row.blocks, by_row.threads, DIVIDE_UP(op.vocabulary_size, 32) * sizeof(uint32_t)};
     const auto adjust = step.batch->row_path ? adjust_kernel<true> : adjust_kernel<false>;
     return (!pass.adjusts || launch(context, adjust, with_seen, error, arguments)) &&
-           launch(context, draw_kernel, {dim3(slice_count, pass.row_count), SLICE_THREADS}, error, arguments) &&
+           launch(context, draw_kernel, {dim3(arguments.slice_count, pass.row_count), SLICE_THREADS}, error,
+                  arguments) &&
            (!pass.truncates || launch(context, truncate_kernel, by_row, error, arguments)) &&
            (!pass.scores_rows || launch(context, score_kernel, by_row, error, arguments));
 }

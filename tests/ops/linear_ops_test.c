@@ -15,6 +15,7 @@ typedef enum {
     QUICK = 1 << 5,
     GPU_ONLY = 1 << 6,
     NARROWS = 1 << 7, /* a GPU may round the input to E4M3 */
+    FEEDS = 1 << 24,  /* a second LINEAR reads the output */
 } Feature;
 
 typedef struct {
@@ -45,6 +46,7 @@ static const Case cases[] = {
     {DTYPE_F32, 72, 264, LINEAR_SWIGLU, NORMED_IN | BIAS | QUICK, 600},
     {DTYPE_F32, 2056, 72, LINEAR_RESIDUAL, NORMED_OUT | BIAS, 129},
     {DTYPE_BF16, 2304, 136, LINEAR_RESIDUAL, INT8_BY_ROW | NORMED_OUT | BIAS | QUICK, 129},
+    {DTYPE_F16, 3112, 72, LINEAR_SWIGLU, FP8_BY_ROW | NORMED_IN | BIAS, 17},
     {DTYPE_F16, 72, 104, LINEAR_STORE, INT8_BY_ROW | F32_OUT, 200},
     {DTYPE_BF16, 576, 200, LINEAR_SWIGLU, FP8_BY_128 | NORMED_IN | BIAS | QUICK, 129},
     {DTYPE_F16, 2056, 64, LINEAR_RESIDUAL, FP8_BY_128 | NORMED_OUT, 129},
@@ -54,11 +56,13 @@ static const Case cases[] = {
     {DTYPE_BF16, 288, 56, LINEAR_STORE, MXFP4 | BIAS | QUICK, 129},
     {DTYPE_BF16, 2200, 72, LINEAR_SWIGLU, INT4_BY_128 | NORMED_IN | QUICK, 129},
     {DTYPE_F16, 1152, 136, LINEAR_RESIDUAL, INT4_BY_256 | NORMED_OUT | BIAS, 200},
-    {DTYPE_BF16, 592, 520, LINEAR_STORE, FP8_BY_ROW | NARROWS | NORMED_IN | BIAS | QUICK, 257},
-    {DTYPE_BF16, 4112, 520, LINEAR_RESIDUAL, FP8_BY_ROW | NARROWS | BIAS | GPU_ONLY, 257},
-    {DTYPE_F16, 512, 264, LINEAR_SWIGLU, FP8_BY_ROW | NARROWS | BIAS | GPU_ONLY, 600},
+    {DTYPE_BF16, 784, 776, LINEAR_STORE, FP8_BY_ROW | NARROWS | NORMED_IN | BIAS | QUICK, 257},
+    {DTYPE_BF16, 4112, 776, LINEAR_RESIDUAL, FP8_BY_ROW | NARROWS | BIAS | GPU_ONLY, 257},
+    {DTYPE_F16, 768, 392, LINEAR_SWIGLU, FP8_BY_ROW | NARROWS | BIAS | GPU_ONLY, 600},
     {DTYPE_BF16, 4096, 14336, LINEAR_SWIGLU, FP8_BY_ROW | NARROWS | NORMED_IN | GPU_ONLY, 600},
     {DTYPE_BF16, 14336, 4096, LINEAR_RESIDUAL, FP8_BY_ROW | NARROWS | NORMED_OUT | GPU_ONLY, 257},
+    {DTYPE_BF16, 1024, 14336, LINEAR_SWIGLU, FP8_BY_ROW | NARROWS | FEEDS | GPU_ONLY, 600},
+    {DTYPE_F16, 768, 8192, LINEAR_SWIGLU, FP8_BY_ROW | NARROWS | FEEDS | BIAS | GPU_ONLY, 257},
     {DTYPE_BF16, 14336, 4096, LINEAR_RESIDUAL, INT4_BY_128 | NORMED_OUT | GPU_ONLY, 65},
     {DTYPE_BF16, 4096, 4096, LINEAR_RESIDUAL, FP8_BY_128 | NORMED_OUT | GPU_ONLY, 257},
     {DTYPE_BF16, 4096, 14336, LINEAR_SWIGLU, INT4_BY_96 | NORMED_IN | GPU_ONLY, 257},
@@ -75,6 +79,8 @@ static const int32_t row_counts[] = {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 100,
 
 enum {
     CONSUMER_OUTPUTS = 136,
+    NARROWING_CONSUMER_OUTPUTS = 776,
+    FED_OUTPUTS = 4096, /* so that 600 rows take large tiles, and fewer take small ones */
 };
 
 typedef struct {
@@ -125,10 +131,15 @@ static void declare_chain(Chain *chain, const Case *c)
         update->norm_weight = tensor_of(chain->out_norm);
         Normed normed = rig_normed(rig, c->most_rows, c->outputs);
         update->out = normed;
-        chain->consumer = declare_linear(rig, normed, CONSUMER_OUTPUTS, LINEAR_STORE, c->features & ~(BIAS | F32_OUT));
+        chain->consumer =
+            declare_linear(rig, normed, c->features & NARROWS ? NARROWING_CONSUMER_OUTPUTS : CONSUMER_OUTPUTS,
+                           LINEAR_STORE, c->features & ~(BIAS | F32_OUT));
     }
+    if (c->features & FEEDS)
+        chain->consumer = declare_linear(rig, (Normed){.values = chain->subject.op.out}, FED_OUTPUTS, LINEAR_STORE,
+                                         c->features & ~BIAS);
     chain->ops[chain->op_count++] = (Op){OP_LINEAR, "subject", .linear = chain->subject.op};
-    if (chain->out_norm)
+    if (chain->consumer.out)
         chain->ops[chain->op_count++] = (Op){OP_LINEAR, "consumer", .linear = chain->consumer.op};
 }
 
@@ -150,7 +161,7 @@ static Chain open_chain(const Device *device, const Case *c, BackendConfig confi
                         c->features);
     Chain chain = {.rig = rig};
     declare_chain(&chain, c);
-    chain.subject.may_narrow = config.quantizes_activations && device->is_cuda;
+    chain.subject.may_narrow = chain.consumer.may_narrow = config.quantizes_activations && device->is_cuda;
     BatchLimits limits = {.rows = c->most_rows, 1, c->most_rows, rig_page_tokens(rig, 16), 1};
     rig_prepare(rig, (OpList){chain.ops, chain.op_count}, (OpList){0}, limits, 1);
 
@@ -187,6 +198,19 @@ static void run_chain(Chain *chain, int32_t real_rows, int32_t rows, bool captur
     for (size_t i = 0; i < COUNT_OF(results); i++)
         if (results[i])
             array_fetch(rig, results[i], real_rows);
+}
+
+/* Once more, with the subject's output left to the backend. What was fetched of it before still stands for it. */
+static void run_feeding(Chain *chain, int32_t rows)
+{
+    Rig *rig = chain->rig;
+    rig_situation(rig, "%d rows, feeding the consumer", rows);
+    Op ops[] = {chain->ops[0], chain->ops[1]};
+    ops[0].linear.feeds_products = true;
+    array_send(rig, chain->subject.out, 0, rows);
+    array_send(rig, chain->consumer.out, 0, rows);
+    rig_run(rig, (OpList){ops, COUNT_OF(ops)}, &(Launch){&rig->batch, .shape.rows = rows}, NULL);
+    array_fetch(rig, chain->consumer.out, rows);
 }
 
 typedef struct {
@@ -265,7 +289,7 @@ static void check_chain(const Chain *chain, int32_t rows)
                      residual->given[i] + chain->in->given[i], 0);
     check_linear(chain->rig, "the output", &chain->subject, residual ? residual->found : chain->in->given,
                  chain->in_norm, rows);
-    if (chain->out_norm)
+    if (chain->consumer.out)
         check_linear(chain->rig, "the consumer's output", &chain->consumer, chain->subject.out->found, chain->out_norm,
                      rows);
 }
@@ -289,6 +313,10 @@ static void test_every_shape_matches_the_reference(void **state)
                 continue;
             run_chain(&chain, rows, rows, false);
             check_chain(&chain, rows);
+            if (c->features & FEEDS) {
+                run_feeding(&chain, rows);
+                check_chain(&chain, rows);
+            }
             /* A second run finds what the first left behind. The CPU has no graphs, so a few rows will do there. */
             if (device->is_cuda || rows < 64) {
                 run_chain(&chain, rows - (rows + 2) / 4, rows, true);

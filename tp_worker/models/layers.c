@@ -102,29 +102,34 @@ void tap_stream(Builder *b, Stream stream, int32_t layer)
     }
 }
 
-static const Tensor *multiply(Builder *b, Normed in, Linear linear, LinearEpilogue epilogue, const Tensor *out)
+/* `product` has all but the weights. */
+static const Tensor *multiply(Builder *b, Linear linear, LinearOp product)
 {
-    CHECK(in.values->columns == linear.weight->columns);
-    Op product = {OP_LINEAR, linear.label, .linear = {in, linear.weight, linear.bias, epilogue, .out = out}};
-    if (!adapter_sites_record(&b->model->adapters, &b->model->manifest, b->model->program, product,
+    CHECK(product.in.values->columns == linear.weight->columns);
+    product.weight = linear.weight;
+    product.bias = linear.bias;
+    Op op = {OP_LINEAR, linear.label, .linear = product};
+    if (!adapter_sites_record(&b->model->adapters, &b->model->manifest, b->model->program, op,
                               b->is_in_mlp && builder_has_shards(b)))
-        add_op(b, product);
-    return out;
+        add_op(b, op);
+    return product.out;
 }
 
 const Tensor *project(Builder *b, Normed in, Linear linear)
 {
-    return multiply(b, in, linear, LINEAR_STORE, new_rows(b, linear.weight->rows));
+    return multiply(b, linear, (LinearOp){in, .out = new_rows(b, linear.weight->rows)});
 }
 
 const Tensor *project_wide(Builder *b, Normed in, Linear linear)
 {
-    return multiply(b, in, linear, LINEAR_STORE, new_wide_rows(b, linear.weight->rows));
+    return multiply(b, linear, (LinearOp){in, .out = new_wide_rows(b, linear.weight->rows)});
 }
 
 const Tensor *project_swiglu(Builder *b, Normed in, Linear gate_and_up)
 {
-    return multiply(b, in, gate_and_up, LINEAR_SWIGLU, new_rows(b, gate_and_up.weight->rows / 2));
+    return multiply(b, gate_and_up,
+                    (LinearOp){in, .epilogue = LINEAR_SWIGLU, .out = new_rows(b, gate_and_up.weight->rows / 2),
+                               .feeds_products = !has_adapters(b)});
 }
 
 const Tensor *project_geglu(Builder *b, Normed in, Linear gate_and_up)
@@ -275,11 +280,13 @@ const Tensor *index_tokens(Builder *b, IndexTokensOp indexer, int32_t chosen_tok
     return indexer.out;
 }
 
-const Tensor *project_logits(Builder *b, const Tensor *hidden, Vocabulary vocabulary)
+static const Tensor *record_logits(Builder *b, const Tensor *hidden, Vocabulary vocabulary, bool are_sampled)
 {
-    Linear head = {.label = "lm_head", .weight = vocabulary.table};
-    const Tensor *logits =
-        multiply(b, (Normed){.values = hidden}, head, LINEAR_STORE, new_wide_rows(b, vocabulary.tokens.padded));
+    bool goes_straight = are_sampled && vocabulary.logit_cap <= 0 && !builder_splits_vocabulary(b);
+    const Tensor *logits = multiply(b, (Linear){.label = "lm_head", .weight = vocabulary.table},
+                                    (LinearOp){.in.values = hidden,
+                                               .out = new_wide_rows(b, vocabulary.tokens.padded),
+                                               .vocabulary_size = goes_straight ? vocabulary.tokens.whole : 0});
     if (vocabulary.logit_cap > 0)
         add_op(b, (Op){OP_POINTWISE, "logit_cap",
                        .pointwise = {{POINTWISE_SOFT_CAP, vocabulary.logit_cap}, logits, logits}});
@@ -289,6 +296,11 @@ const Tensor *project_logits(Builder *b, const Tensor *hidden, Vocabulary vocabu
         logits = gather.out;
     }
     return logits;
+}
+
+const Tensor *project_logits(Builder *b, const Tensor *hidden, Vocabulary vocabulary)
+{
+    return record_logits(b, hidden, vocabulary, false);
 }
 
 const Tensor *select_rows(Builder *b, Stream stream, Norm final_norm)
@@ -304,6 +316,6 @@ const Tensor *select_rows(Builder *b, Stream stream, Norm final_norm)
 
 void predict(Builder *b, Stream stream, Norm final_norm, Vocabulary vocabulary)
 {
-    const Tensor *logits = project_logits(b, select_rows(b, stream, final_norm), vocabulary);
+    const Tensor *logits = record_logits(b, select_rows(b, stream, final_norm), vocabulary, true);
     add_op(b, (Op){OP_SAMPLE, "sample", .sample = {logits, vocabulary.tokens.whole}});
 }

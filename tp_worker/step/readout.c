@@ -17,6 +17,7 @@ typedef struct {
 
     /* A tree of guesses has a row for each node, in one pass. Any other row is the root of a tree of one node. */
     const GuessNode *guesses;
+    LogitResult *echo;
     int32_t node;
     int32_t node_count;
     int32_t guess_depth;
@@ -100,6 +101,7 @@ static void consider_row(Readout *readout, const PlannedSequence *sequence, int3
                                            (position + 1 == sampler->rule.prompt_tokens &&
                                             sampler->hidden_states == PB__SCORING__HIDDEN_STATES__POOLED),
                      .guesses = sequence->guesses,
+                     .echo = sequence->guesses ? sequence->drawn + offset : NULL,
                      .node = sequence->guesses ? offset : 0,
                      .node_count = sequence->guesses ? sequence->row_count : 1,
                      .guess_depth = sequence->guess_depth,
@@ -225,6 +227,7 @@ typedef struct {
     TokenValue *biases;
     int32_t *chosen_tokens;
     PassCounts used;
+    bool is_random;
 } Packer;
 
 static void pack_mask(HeadPass *pass, LogitRow *out, const WantedRow *row, const StepBuffers *buffers)
@@ -254,6 +257,7 @@ static void pack_draw(Packer *packer, LogitRow *out, const WantedRow *row, const
     pass->logits.adjusts |= out->bias_count > 0 || out->mask >= 0 || out->frequency_penalty != 0 ||
                             out->presence_penalty != 0 || out->repetition_penalty != 1;
     pass->logits.truncates |= out->top_k > 0 || out->top_p < 1 || out->min_p > 0;
+    packer->is_random |= out->temperature > 0;
 }
 
 static void pack_scoring(Packer *packer, LogitRow *out, const Sampler *sampler)
@@ -278,6 +282,7 @@ static void pack_row(Packer *packer, const WantedRow *row, const StepBuffers *bu
     out->row = row->row;
     out->slot = row->slot->index;
     out->token = row->token;
+    out->echo = row->echo;
     out->top_count = out->chosen_count = 0;
     if (row->token == TOKEN_DRAW)
         pack_draw(packer, out, row, buffers);
@@ -311,6 +316,8 @@ HeadPass readout_pack(Readout *readout, size_t offset)
                      .chosen_tokens = (int32_t *)(readout->staging->input + chosen_at)};
     for (int32_t i = 0; i < counts.rows; i++)
         pack_row(&packer, &readout->rows[readout->packed_rows++], buffers);
+    LogitPass *logits = &packer.pass.logits;
+    logits->is_greedy = !packer.is_random && !logits->adjusts && !logits->scores_rows;
     packer.pass.input_end = chosen_at + packer.used.chosen_tokens * sizeof(int32_t);
     packer.pass.output_bytes = scores_at + packer.used.scores * sizeof(TokenValue);
     return packer.pass;

@@ -19,6 +19,7 @@ typedef struct {
     int32_t guess_depth;
     int32_t guesser;
     const GuessNode *guesses; /* one for each row, once they are downloaded; NULL if it makes none */
+    LogitResult *drawn;       /* on the device, one for each of them */
 
     /* A split step may cut a sequence in two. */
     int32_t leading_rows; /* in the first half; 0 if it is not cut */

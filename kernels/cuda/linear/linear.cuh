@@ -9,10 +9,11 @@
  *
  * A quantized weight goes to the first two, or to quantized/product.cu where they cannot read it. For many rows it is
  * widened into the scratch and takes the above. Where the input may be narrowed to E4M3, tile.cu and wide.cu multiply
- * the codes as they are. */
+ * the codes as they are. A norm's own kernel, and wide.cu's SwiGLU, then write E4M3 themselves; after any other
+ * producer quantized/narrow.cu does it. */
 #pragma once
 
-#include "kernels/cuda/context.cuh"
+#include "kernels/cuda/ranked.cuh"
 
 struct Linear;
 
@@ -24,6 +25,8 @@ size_t linear_scratch_bytes(const Context &context, const LinearOp &op);
 /* Both buffers are borrowed. `scratch` is large enough for every op that will run. */
 Linear *linear_create(void *workspace, void *scratch, Error *error);
 void linear_destroy(Linear *linear);
+/* Before any op runs, for all that will. */
+void linear_note_readers(Linear *linear, const Context &context, OpList ops);
 
 /* Another op has produced `normed`, and left nothing for its readers to do. */
 void linear_note_finished_norm(Linear *linear, const Normed &normed);
@@ -31,3 +34,12 @@ void linear_note_finished_norm(Linear *linear, const Normed &normed);
 int linear_norm_parts(Linear *linear, const Normed &normed);
 
 bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error);
+/* It leaves the norm's values in the form that their readers take. */
+bool run_norm_for_products(Linear *linear, const Context &context, const AddNormOp &op, int rows, Error *error);
+/* Whether it would heed Context.leads. */
+bool linear_can_lead(Linear *linear, const Context &context, const LinearOp &op, int rows);
+
+/* For an output layer. It stores no logits, and raises each row's `best` instead. */
+bool linear_can_rank(const Context &context, const LinearOp &op);
+bool run_linear_for_best(Linear *linear, const Context &context, const LinearOp &op, int rows, Ranked *best,
+                         Error *error);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/cuda/quantized/code_tiles.cuh"
+#include "kernels/cuda/ranked.cuh"
 
 struct Product {
     const void *in;
@@ -27,7 +28,21 @@ struct Product {
 
     WeightFormat format;
     const float *in_scales; /* if set, `in` is E4M3, and each row has one of these */
+    bool scales_spans;      /* or one for each span, laid out as span_scales_stride says */
+    float *out_scales;      /* if set, `out` is to be E4M3 with a scale for each span */
+
+    bool leads;   /* see Context */
+    Ranked *best; /* if set, nothing is stored, and each row's is raised to the best of its first outputs */
+    int ranked_outputs;
 };
+
+/* A span is a run of columns in one row. Scales lie span by span, each with a run for all the rows. */
+constexpr int SPAN_COLUMNS = TILE_ROW_BYTES;
+
+__host__ __device__ inline size_t span_scales_stride(int rows)
+{
+    return ROUND_UP(rows, 256);
+}
 
 constexpr int STREAM_ROWS_MAX = 8;
 /* With a quantized weight, the input must also fit in shared memory. */
@@ -37,9 +52,11 @@ bool can_stream(const Context &context, const Product &product);
 bool run_stream_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 bool run_tile_product(const Context &context, DType dtype, const Product &product, int *out_parts, Error *error);
 
-/* Takes only a finished input, and LINEAR_RESIDUAL only without a norm. Both operands are plain, or both are E4M3 with
- * a scale for each row. */
+/* Takes only a finished input, and LINEAR_RESIDUAL only without a norm. Both operands are plain, or both are E4M3 and
+ * the weight has a scale for each row. No other kernel reads or writes spans. */
 bool run_wide_product(const Context &context, DType dtype, const Product &product, Error *error);
+/* For LINEAR_SWIGLU of E4M3 operands. */
+bool wide_product_can_narrow(const Context &context, const Product &product);
 
 struct ProductMaps {
     WeightTiles weights; /* in half tiles */
@@ -113,6 +130,15 @@ __device__ inline void find_scales(const Product &p, int first_row, int count, f
     }
 }
 
+/* LANES neighbouring lanes work on a row, and the whole warp must call this. */
+template <int LANES>
+__device__ inline void offer_best(const Product &p, int row, Ranked own)
+{
+    own = warp_best<LANES>(own);
+    if (own && threadIdx.x % LANES == 0)
+        atomicMax(&p.best[row], own);
+}
+
 /* COUNT neighbouring outputs of one row, in each half of a tile. Creating it starts the loads that `finish` needs. */
 template <typename T, int TILE_ROWS, int COUNT>
 struct Outputs {
@@ -159,10 +185,21 @@ struct Outputs {
         return 0;
     }
 
+    /* After `finish`. */
+    __device__ Ranked best(const Product &p, const Values (&sums)[2]) const
+    {
+        Ranked found = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * COUNT; i++)
+            if (const int first = columns[i / COUNT]; first >= 0 && first + i % COUNT < p.ranked_outputs)
+                found = max(found, rank_logit(sums[i / COUNT].at[i % COUNT], first + i % COUNT));
+        return found;
+    }
+
   private:
     __device__ float store_half(const Product &p, int column, Values values) const
     {
-        if (column < 0)
+        if (column < 0 || p.best)
             return 0;
         const size_t at = size_t(row) * p.outputs + column;
         float squares = 0;

@@ -19,6 +19,7 @@ constexpr int STAGES_MAX = 4;
 /* A large matrix goes to many short-lived blocks, so that the card evens out the load. With one long block for each
  * SM, some SMs get two, and the kernel waits for those. */
 constexpr int BLOCK_STAGES_MAX = 8;
+constexpr int CODED_BLOCK_STAGES_MAX = 32; /* such a block takes longer to start */
 
 /* The ring follows this in shared memory. */
 struct alignas(128) Shared {
@@ -50,7 +51,7 @@ __device__ void fetch_weights(const Product &p, const CUtensorMap &weights, cons
     }
 }
 
-template <typename T, WeightCode CODE>
+template <typename T, typename Share>
 __device__ void multiply(const Product &p, const CodeScales &scales, const StreamWork &work, Shared &shared,
                          Ring<Stage> ring)
 {
@@ -58,15 +59,19 @@ __device__ void multiply(const Product &p, const CodeScales &scales, const Strea
     /* The first warps also finish the outputs, with eight lanes to a row of the batch. */
     const int out_row = threadIdx.x / 8, out_offset = threadIdx.x % 8;
     const bool finishes = warp * (WARP / 8) < p.rows;
-    Share<T, CODE> share(p, scales, work, reinterpret_cast<uint4 *>(ring.stages + ring.size));
+    Share share(p, scales, work, reinterpret_cast<uint4 *>(ring.stages + ring.size));
     int refills = DIVIDE_UP(work.tiles - blockIdx.x, gridDim.x) * work.tile_stages - ring.size;
 
     wait_for_previous();
+    if (p.leads)
+        let_next_start();
     share.take_input();
     float squares = 0;
+    Ranked best = 0;
     for (int tile = blockIdx.x, turn = 0; tile < work.tiles; tile += gridDim.x, turn ^= 1) {
         const Outputs<T, TILE_ROWS, 1> outputs(p, finishes, out_row, tile, out_offset);
         float sums[4] = {};
+        share.begin_tile(tile);
         for (int first = 0; first < work.tile_stages; first += share.WINDOW_STAGES) {
 #pragma unroll
             for (int place = 0; place < share.WINDOW_STAGES; place++) {
@@ -85,6 +90,7 @@ __device__ void multiply(const Product &p, const CodeScales &scales, const Strea
                 share.end_stage(first + place, place);
             }
         }
+        share.end_tile(sums);
 
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -100,7 +106,11 @@ __device__ void multiply(const Product &p, const CodeScales &scales, const Strea
         for (int i = 0; i < 2 * STREAM_WARPS; i++)
             totals[i % 2].at[0] += shared.sums[turn][i / 2][out_row][i % 2 * 8 + out_offset];
         squares += outputs.finish(p, totals, shared.scales[out_row]);
+        if (p.best)
+            best = max(best, outputs.best(p, totals));
     }
+    if (p.best)
+        offer_best<8>(p, out_row, best);
     squares = warp_sum<8>(squares);
     if (p.norm_weight && out_row < p.rows && out_offset == 0)
         p.out_squares[out_row * NORM_PARTS + blockIdx.x] = squares;
@@ -108,7 +118,7 @@ __device__ void multiply(const Product &p, const CodeScales &scales, const Strea
 
 #endif
 
-template <typename T, WeightCode CODE>
+template <typename T, typename Share>
 __global__ void __launch_bounds__(THREADS, 2)
     stream_kernel(const __grid_constant__ Product p, const __grid_constant__ WeightTiles weights,
                   const __grid_constant__ StreamWork work)
@@ -117,7 +127,8 @@ __global__ void __launch_bounds__(THREADS, 2)
     extern __shared__ __align__(128) char memory[];
     auto &shared = *reinterpret_cast<Shared *>(memory);
     const Ring<Stage> ring = {reinterpret_cast<Stage *>(&shared + 1), work.ring_size};
-    let_next_start();
+    if (!p.leads)
+        let_next_start();
     if (threadIdx.x < ring.size) {
         shared.filled[threadIdx.x].start(1);
         shared.drained[threadIdx.x].start(STREAM_WARPS);
@@ -125,7 +136,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
     __syncthreads();
     if (threadIdx.x < STREAM_THREADS) {
-        multiply<T, CODE>(p, weights.scales, work, shared, ring);
+        multiply<T, Share>(p, weights.scales, work, shared, ring);
     } else if (threadIdx.x == STREAM_THREADS) {
         fetch_weights(p, weights.map, work, shared, ring);
     } else if (threadIdx.x >= STREAM_THREADS + WARP) {
@@ -141,6 +152,22 @@ size_t shared_bytes(const StreamWork &work, int rows, int block_tiles)
     return sizeof(Shared) + work.ring_size * sizeof(Stage) + copied_pieces * sizeof(uint4);
 }
 
+bool needs_copies(WeightFormat format)
+{
+    return format.code == CODE_INT4 || (format.code && format.group_columns);
+}
+
+template <typename T, WeightCode CODE>
+auto choose_kernel(WeightFormat format)
+{
+    if constexpr (CODE == CODE_NONE)
+        return stream_kernel<T, WindowShare<T, CODE>>;
+    else if constexpr (CODE == CODE_INT4)
+        return stream_kernel<T, CopyShare<T, CODE>>;
+    else
+        return needs_copies(format) ? stream_kernel<T, CopyShare<T, CODE>> : stream_kernel<T, WindowShare<T, CODE>>;
+}
+
 struct Division {
     StreamWork work;
     Grid grid;
@@ -152,12 +179,12 @@ Division divide(const Context &context, const Product &product)
     const int stage_inputs = STAGE_PIECES * piece_inputs(code);
     StreamWork work = {DIVIDE_UP(product.outputs, TILE_ROWS), DIVIDE_UP(product.inputs, stage_inputs), 0, 0, 0};
     const int fewest_tiles = product.norm_weight ? DIVIDE_UP(work.tiles, int(NORM_PARTS)) : 1;
-    /* Widening codes keeps an SM busy only with two blocks, and makes a block's start costlier. */
-    const int factor = code ? 2 : 1;
-    const int even_tiles = DIVIDE_UP(work.tiles, factor * context.sm_count);
-    const int block_tiles = MAX(fewest_tiles, MIN(even_tiles, factor * BLOCK_STAGES_MAX / work.tile_stages));
+    /* Widening codes keeps an SM busy only with two blocks. */
+    const int even_tiles = DIVIDE_UP(work.tiles, (code ? 2 : 1) * context.sm_count);
+    const int block_tiles =
+        MAX(fewest_tiles, MIN(even_tiles, (code ? CODED_BLOCK_STAGES_MAX : BLOCK_STAGES_MAX) / work.tile_stages));
     work.ring_size = MIN(STAGES_MAX, block_tiles * work.tile_stages);
-    if (code) {
+    if (needs_copies(product.format)) {
         const CodedRow row = coded_row(product.format, product.inputs);
         /* The padding puts neighbouring rows on different banks. */
         work.input_pieces = work.tile_stages * stage_inputs / 8 + PIECE_STRIDE;
@@ -192,8 +219,8 @@ bool run_stream_product(const Context &context, DType dtype, const Product &prod
     WeightTiles weights;
     return describe_stages(&weights, dtype, product, error) && with_narrow_type(dtype, [&](auto type) {
                return with_tile_code(product.format, [&](auto code) {
-                   return launch(context, stream_kernel<decltype(type), decltype(code)::value>, division.grid, error,
-                                 product, weights, division.work);
+                   return launch(context, choose_kernel<decltype(type), decltype(code)::value>(product.format),
+                                 division.grid, error, product, weights, division.work);
                });
            });
 }

@@ -27,7 +27,7 @@ struct StreamWork {
     int tiles;
     int tile_stages;
     int ring_size;
-    /* For a quantized weight, in pieces: what follows the ring is a copy of each row of the input, and then the scales
+    /* For a CopyShare, in pieces: what follows the ring is a copy of each row of the input, and then the scales
      * of each of the block's weight rows. */
     int input_pieces;
     int scale_pieces;
@@ -62,15 +62,39 @@ struct SharePlace {
     }
 };
 
-/* The input runs a few stages ahead, in registers. Where that is all of it, it is loaded only once. */
-template <typename T>
-class PlainShare : SharePlace
+/* Adds one piece of each of the two rows, unscaled. `inputs(part)` gives each 8 of the piece's inputs. */
+template <typename T, WeightCode CODE, typename Inputs>
+__device__ inline void multiply_codes(float (&sums)[4], uint4 low, uint4 high, const Round &round, Inputs inputs)
 {
-  public:
-    static constexpr int WINDOW_STAGES = 4;
+    using Pairs = CodePairs<T, CODE>;
+    const uint32_t words[2][4] = {{low.x, low.y, low.z, low.w}, {high.x, high.y, high.z, high.w}};
+#pragma unroll
+    for (int part = 0; part < piece_inputs(CODE) / 8; part++) {
+        const uint4 own = inputs(part);
+#pragma unroll
+        for (int step = 0; step < 2; step++) {
+            uint32_t values[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                values[i] =
+                    Pairs::widen(Pairs::spread(words[i % 2][part % 2 * 2 + step], i / 2), part / 2, round.zeros[i % 2]);
+            mma_16x8x16<T>(sums, values, step ? own.z : own.x, step ? own.w : own.y);
+        }
+    }
+}
 
-    __device__ PlainShare(const Product &p, const CodeScales &, const StreamWork &work, uint4 *)
-        : tile_stages(work.tile_stages), inputs_left(p.inputs - first_piece * PIECE_INPUTS),
+/* For a weight that is plain, or has a byte for each value and a scale for each row. The input runs a few stages ahead,
+ * in registers. Where that is all of it, it is loaded only once. */
+template <typename T, WeightCode CODE>
+class WindowShare : SharePlace
+{
+    static constexpr int PIECE_INPUTS = piece_inputs(CODE), PARTS = PIECE_INPUTS / 8;
+
+  public:
+    static constexpr int WINDOW_STAGES = 4 / PARTS;
+
+    __device__ WindowShare(const Product &p, const CodeScales &scales, const StreamWork &work, uint4 *)
+        : p(p), scales(scales), tile_stages(work.tile_stages), inputs_left(p.inputs - first_piece * PIECE_INPUTS),
           in(static_cast<const T *>(p.in) + min(row, p.rows - 1) * p.inputs + first_piece * PIECE_INPUTS)
     {
     }
@@ -82,12 +106,24 @@ class PlainShare : SharePlace
             load(place, place);
     }
 
+    __device__ void begin_tile([[maybe_unused]] int tile)
+    {
+        if constexpr (CODE != CODE_NONE)
+            whole_rows = scales.of_round<CODE>({scales.of_row(half_start<STREAM_TILE_ROWS>(p, tile, 0) + row),
+                                                scales.of_row(half_start<STREAM_TILE_ROWS>(p, tile, 1) + row)},
+                                               0);
+    }
+
     __device__ void multiply(float (&sums)[4], const StreamStage &stage, int, int place) const
     {
         for_each_piece(stage, [&](int piece, uint4 low, uint4 high) {
-            const uint4 &inputs = window[place][piece];
-            mma_16x8x16<T>(sums, {low.x, high.x, low.y, high.y}, inputs.x, inputs.y);
-            mma_16x8x16<T>(sums, {low.z, high.z, low.w, high.w}, inputs.z, inputs.w);
+            const auto &inputs = window[place][piece];
+            if constexpr (CODE == CODE_NONE) {
+                mma_16x8x16<T>(sums, {low.x, high.x, low.y, high.y}, inputs[0].x, inputs[0].y);
+                mma_16x8x16<T>(sums, {low.z, high.z, low.w, high.w}, inputs[0].z, inputs[0].w);
+            } else {
+                multiply_codes<T, CODE>(sums, low, high, {}, [&](int part) { return inputs[part]; });
+            }
         });
     }
 
@@ -97,33 +133,42 @@ class PlainShare : SharePlace
             load(place, number + WINDOW_STAGES < tile_stages ? number + WINDOW_STAGES : place);
     }
 
-  private:
-    static constexpr int PIECE_INPUTS = piece_inputs(CODE_NONE);
+    __device__ void end_tile([[maybe_unused]] float (&sums)[4]) const
+    {
+#pragma unroll
+        for (int i = 0; i < 4 && CODE != CODE_NONE; i++)
+            sums[i] *= whole_rows.scales[i / 2];
+    }
 
+  private:
+    const Product &p;
+    const CodeScales &scales;
     int tile_stages;
     int inputs_left; /* from its first piece on */
     const T *in;
-    uint4 window[WINDOW_STAGES][2];
+    uint4 window[WINDOW_STAGES][2][PARTS];
+    Round whole_rows;
 
     __device__ void load(int place, int number)
     {
 #pragma unroll
-        for (int piece = 0; piece < 2; piece++) {
-            const int input = (number * STAGE_PIECES + piece * PIECE_STRIDE) * PIECE_INPUTS;
-            window[place][piece] = input < inputs_left ? *reinterpret_cast<const uint4 *>(in + input) : uint4{};
+        for (int i = 0; i < 2 * PARTS; i++) {
+            const int input = (number * STAGE_PIECES + i / PARTS * PIECE_STRIDE) * PIECE_INPUTS + i % PARTS * 8;
+            window[place][i / PARTS][i % PARTS] =
+                input < inputs_left ? *reinterpret_cast<const uint4 *>(in + input) : uint4{};
         }
     }
 };
 
-/* A stage of codes needs more inputs than registers can hold ahead, and a small read from global memory queues behind
- * the weights. So the input and the scales are first copied to shared memory. */
+/* Other codes need more inputs and scales than registers can hold ahead, and a small read from global memory queues
+ * behind the weights. So the input and the scales are first copied to shared memory. */
 template <typename T, WeightCode CODE>
-class CodedShare : SharePlace
+class CopyShare : SharePlace
 {
   public:
     static constexpr int WINDOW_STAGES = 1;
 
-    __device__ CodedShare(const Product &p, const CodeScales &scales, const StreamWork &work, uint4 *copies)
+    __device__ CopyShare(const Product &p, const CodeScales &scales, const StreamWork &work, uint4 *copies)
         : p(p), scales(scales), work(work), copies(copies), tile_scales(copies + p.rows * work.input_pieces)
     {
         uint4 *to = tile_scales;
@@ -158,9 +203,12 @@ class CodedShare : SharePlace
         const uint8_t *const starts[] = {low_scales, low_scales + 8 * work.scale_pieces * sizeof(uint4)};
         const int warp_piece = number * STAGE_PIECES + threadIdx.x / WARP * 2 * PIECE_STRIDE;
         auto add_piece = [&](int piece, uint4 low, uint4 high) {
-            const int round = (warp_piece + piece * PIECE_STRIDE) * piece_inputs(CODE) / ROUND_INPUTS;
-            multiply_piece(sums, {{low.x, low.y, low.z, low.w}, {high.x, high.y, high.z, high.w}},
-                           inputs + piece * PIECE_STRIDE, scales.of_round<CODE>(starts, round));
+            const Round round =
+                scales.of_round<CODE>(starts, (warp_piece + piece * PIECE_STRIDE) * piece_inputs(CODE) / ROUND_INPUTS);
+            float partial[4] = {};
+            multiply_codes<T, CODE>(partial, low, high, round,
+                                    [&](int part) { return inputs[piece * PIECE_STRIDE + part * STAGE_PIECES]; });
+            round.add(sums, partial);
         };
         if constexpr (CODE != CODE_INT4) {
             for_each_piece(stage, add_piece);
@@ -172,10 +220,17 @@ class CodedShare : SharePlace
         }
     }
 
-    __device__ void end_stage(int number, int)
+    __device__ void begin_tile(int)
     {
-        if (number == work.tile_stages - 1)
-            tile_scales += STREAM_TILE_ROWS * work.scale_pieces;
+    }
+
+    __device__ void end_stage(int, int)
+    {
+    }
+
+    __device__ void end_tile(float (&)[4])
+    {
+        tile_scales += STREAM_TILE_ROWS * work.scale_pieces;
     }
 
   private:
@@ -194,28 +249,4 @@ class CodedShare : SharePlace
                      "r"(is_inside ? 16 : 0)
                      : "memory");
     }
-
-    static __device__ void multiply_piece(float (&sums)[4], const uint32_t (&words)[2][4], const uint4 *inputs,
-                                          const Round &round)
-    {
-        using Pairs = CodePairs<T, CODE>;
-        float partial[4] = {};
-#pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-            const uint4 own = inputs[part * STAGE_PIECES];
-#pragma unroll
-            for (int step = 0; step < 2; step++) {
-                uint32_t values[4];
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    values[i] = Pairs::widen(Pairs::spread(words[i % 2][part % 2 * 2 + step], i / 2), part / 2,
-                                             round.zeros[i % 2]);
-                mma_16x8x16<T>(partial, values, step ? own.z : own.x, step ? own.w : own.y);
-            }
-        }
-        round.add(sums, partial);
-    }
 };
-
-template <typename T, WeightCode CODE>
-using Share = std::conditional_t<CODE == CODE_NONE, PlainShare<T>, CodedShare<T, CODE>>;

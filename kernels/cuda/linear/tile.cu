@@ -79,13 +79,15 @@ struct Block {
                           half_start<TILE_ROWS>(p, tile, half), (first_stage + stage) * TILE_COLUMNS,
                           shared.filled[index], gridDim.y == 1 ? EVICT_FIRST : EVICT_NORMAL);
         };
-        if (stage_count <= ring.size || BATCH <= 32)
+        if ((stage_count <= ring.size || BATCH <= 32) && !p.leads)
             let_next_start();
         prefetch_tile_map(maps.in);
         for (int stage = 0; stage < min(ring.size, stage_count); stage++)
             fetch_weights(stage, stage);
 
         wait_for_previous();
+        if (p.leads)
+            let_next_start();
         Ring<Stage> at = ring;
         for (int stage = 0; stage < stage_count; stage++, at.advance()) {
             if (at.lap > 0) {
@@ -199,6 +201,8 @@ struct Block {
             float squares = warp_sum<ROW_LANES>(outputs.finish(p, totals, shared.scales[row]));
             if (p.norm_weight && outputs.columns[0] >= 0 && threadIdx.x % ROW_LANES == 0)
                 p.out_squares[size_t(outputs.row) * NORM_PARTS + tile] = squares;
+            if (p.best)
+                offer_best<ROW_LANES>(p, outputs.row, outputs.best(p, totals));
             outputs = next;
         }
     }

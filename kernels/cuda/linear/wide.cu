@@ -5,12 +5,13 @@
  * keeps the ring full, also through their epilogue. Where tiles are too few for the card, and their sums are added to
  * the residual anyway, several pairs split a tile's inputs. Without a split, a row has the bits that tile.cu gives it.
  *
- * With E4M3 operands a stage holds twice the inputs, and the scales of both are applied to the finished sums. */
+ * With E4M3 operands a stage holds twice the inputs, and the scales of both are applied to the finished sums. An
+ * input with a scale for each span has a new one in every stage, and the sums so far are then brought to that scale:
+ * there are no registers for a second set. */
 #include <algorithm>
 #include <cooperative_groups.h>
-#include <cuda_fp8.h>
 
-#include "kernels/cuda/linear/product.cuh"
+#include "kernels/cuda/linear/wide_epilogue.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 namespace
@@ -42,6 +43,7 @@ struct Shared {
     /* For E4M3 only. */
     alignas(8) float weight_scales[TILE_ROWS];
     float in_scales[BLOCK_ROWS];
+    alignas(16) float span_scales[STAGES][BLOCK_ROWS];
 };
 
 struct Work {
@@ -55,12 +57,12 @@ struct Work {
 /* The pairs at work at one time cover this many tiles of the batch, so that both operands are shared through L2. */
 constexpr int BAND_TILES = 8;
 
-template <typename T, typename Operand, int TILE_ROWS>
+template <typename T, typename Operand, int TILE_ROWS, bool HAS_SPANS>
 struct Block {
     using Stage = typename Shared<TILE_ROWS>::Stage;
     static constexpr int STAGES = Shared<TILE_ROWS>::STAGES;
-    static constexpr int HALF_SUMS = TILE_ROWS / 4; /* a thread's, in each half of the tile */
-    using Sums = float[2 * HALF_SUMS];
+    using Sums = float[TILE_ROWS / 2];
+    using RowScales = float[2]; /* of a thread's two rows of the input */
     static constexpr bool IS_SCALED = sizeof(Operand) == 1;
 
     const Product &p;
@@ -87,7 +89,7 @@ struct Block {
     {
         const uint64_t weight_policy = work.batch_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL;
         auto fetch_weights = [&](int tile, int stage, int index) {
-            shared.filled[index].arrive_expecting(sizeof(Stage));
+            shared.filled[index].arrive_expecting(sizeof(Stage) + (HAS_SPANS ? sizeof(shared.span_scales[0]) : 0));
             copy_tile_to_cluster(shared.stages[index].weights[rank * TILE_ROWS / 2], maps.weights.map,
                                  half_start<TILE_ROWS>(p, tile, rank), (first_stage + stage) * TILE_COLUMNS,
                                  shared.filled[index], PAIR, weight_policy);
@@ -108,6 +110,10 @@ struct Block {
                     fetch_weights(tile, stage, ring.index);
                 copy_tile(ring.stage().in, maps.in, first_row, (first_stage + stage) * TILE_COLUMNS,
                           shared.filled[ring.index], EVICT_NORMAL);
+                if constexpr (HAS_SPANS)
+                    copy_bytes(shared.span_scales[ring.index],
+                               p.in_scales + (first_stage + stage) * span_scales_stride(p.rows) + first_row,
+                               sizeof(shared.span_scales[0]), shared.filled[ring.index]);
             }
         });
         let_next_start();
@@ -142,46 +148,26 @@ struct Block {
         release(previous);
     }
 
-    /* The four lanes that share a row trade pairs of values until each has 8 neighbouring ones to store. */
-    template <int COUNT>
-    static __device__ void store_narrow(const Sums &sums, T *out, int row, int rows, int first_column, int columns)
+    /* Leaves the last span's scales in `scales`. One warpgroup rescales while the other's products run. */
+    __device__ void multiply_spans(Sums &sums, RowScales &scales, Ring<Stage> &ring) const
     {
-        const int lane = threadIdx.x % 4;
+        for (int stage = 0; stage < stage_count; stage++, ring.advance()) {
+            shared.filled[ring.index].wait(ring.lap);
+            RowScales ratios;
 #pragma unroll
-        for (int group = 0; group < COUNT / 8; group++) {
-            const int lower = group % 2, first = group / 2 * 16 + 2 * lower;
-            uint32_t pairs[4];
-#pragma unroll
-            for (int i = 0; i < 4; i++)
-                pairs[i] = pack_pair<T>(sums[first + 4 * i], sums[first + 4 * i + 1]);
-#pragma unroll
-            for (int step = 0; step < 4; step++) {
-                const int distance = step / 2 + 1, low = distance == 1 ? step * 2 : step % 2, high = low + distance;
-                const bool is_high = lane & distance;
-                const uint32_t traded = __shfl_xor_sync(ALL_LANES, is_high ? pairs[low] : pairs[high], distance);
-                pairs[low] = is_high ? traded : pairs[low];
-                pairs[high] = is_high ? pairs[high] : traded;
+            for (int lower = 0; lower < 2; lower++) {
+                const float next = shared.span_scales[ring.index][own_row() + 8 * lower];
+                ratios[lower] = __fdividef(scales[lower], next);
+                scales[lower] = next;
             }
-            const int column = first_column + group / 2 * 32 + lane * 8;
-            if (row + 8 * lower < rows && column < columns)
-                *reinterpret_cast<uint4 *>(out + size_t(row + 8 * lower) * columns + column) = {pairs[0], pairs[1],
-                                                                                                pairs[2], pairs[3]};
-        }
-    }
-
-    __device__ void store_f32(const Sums &sums, int row, int first_column) const
-    {
 #pragma unroll
-        for (int i = 0; i < 2 * HALF_SUMS; i += 2) {
-            const int own_row = row + i / 2 % 2 * 8, column = first_column + i / 4 * 8 + threadIdx.x % 4 * 2;
-            if (own_row >= p.rows || column >= p.outputs)
-                continue;
-            auto *out = reinterpret_cast<float2 *>(static_cast<float *>(p.out) + size_t(own_row) * p.outputs + column);
-            /* Even without a split, an atomic saves the wait for the old value. */
-            if (p.epilogue == LINEAR_RESIDUAL)
-                add_in_place(out, sums[i], sums[i + 1]);
-            else
-                *out = {sums[i], sums[i + 1]};
+            for (int i = 0; i < TILE_ROWS / 2; i++)
+                sums[i] *= ratios[i / 2 % 2];
+            wgmma_pin(sums);
+            multiply_tiles<Operand>(sums, ring.stage().in[threadIdx.x / WARPGROUP * 64], ring.stage().weights);
+            wgmma_wait<0>();
+            wgmma_pin(sums);
+            release(ring.index);
         }
     }
 
@@ -202,7 +188,7 @@ struct Block {
                 const int i = first + threadIdx.x % WARP;
                 const int weight_row = half_start<TILE_ROWS>(p, tile, i / HALF_ROWS) + i % HALF_ROWS;
                 shared.weight_scales[i] = __ldg(reinterpret_cast<const float *>(weights.of_row(weight_row)));
-                if (first < BLOCK_ROWS)
+                if (!HAS_SPANS && first < BLOCK_ROWS)
                     shared.in_scales[i] = p.in_scales[min(first_row + i, p.rows - 1)];
             }
             meet_over_scales();
@@ -210,41 +196,20 @@ struct Block {
         });
     }
 
-    __device__ void apply_scales(Sums &sums) const
+    __device__ void apply_scales(Sums &sums, RowScales &in_scales) const
     {
         meet_over_scales();
-        const float in_scales[] = {shared.in_scales[own_row()], shared.in_scales[own_row() + 8]};
 #pragma unroll
-        for (int first = 0; first < 2 * HALF_SUMS; first += 4) {
+        for (int lower = 0; lower < 2 && !HAS_SPANS; lower++)
+            in_scales[lower] = shared.in_scales[own_row() + 8 * lower];
+#pragma unroll
+        for (int first = 0; first < TILE_ROWS / 2; first += 4) {
             const auto weight_scales = load_floats<2>(&shared.weight_scales[first * 2 + threadIdx.x % 4 * 2]);
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 sums[first + i] = sums[first + i] * weight_scales.at[i % 2] * in_scales[i / 2];
         }
         meet_over_scales();
-    }
-
-    __device__ void finish(Sums &sums, int first_row, int tile) const
-    {
-        const int row = first_row + own_row();
-        if (p.bias && blockIdx.y == 0) {
-#pragma unroll
-            for (int i = 0; i < 2 * HALF_SUMS; i++) {
-                int column =
-                    half_start<TILE_ROWS>(p, tile, i / HALF_SUMS) + i % HALF_SUMS / 4 * 8 + threadIdx.x % 4 * 2;
-                sums[i] += float(static_cast<const T *>(p.bias)[min(column + i % 2, p.outputs - 1)]);
-            }
-        }
-        if (p.epilogue == LINEAR_SWIGLU) {
-#pragma unroll
-            for (int i = 0; i < HALF_SUMS; i++)
-                sums[i] = swiglu(sums[i], sums[HALF_SUMS + i]);
-            store_narrow<HALF_SUMS>(sums, static_cast<T *>(p.out), row, p.rows, tile * TILE_ROWS / 2, p.outputs / 2);
-        } else if (p.stores_f32) {
-            store_f32(sums, row, tile * TILE_ROWS);
-        } else {
-            store_narrow<2 * HALF_SUMS>(sums, static_cast<T *>(p.out), row, p.rows, tile * TILE_ROWS, p.outputs);
-        }
     }
 
     __device__ void compute() const
@@ -256,17 +221,21 @@ struct Block {
             /* Left unset, the last tile's sums would stay alive beside their scaled copies. */
             if constexpr (IS_SCALED)
                 memset(sums, 0, sizeof sums);
-            multiply(sums, ring);
+            RowScales in_scales = {};
+            if constexpr (HAS_SPANS)
+                multiply_spans(sums, in_scales, ring);
+            else
+                multiply(sums, ring);
             if constexpr (IS_SCALED)
-                apply_scales(sums);
-            finish(sums, first_row, tile);
+                apply_scales(sums, in_scales);
+            WideEpilogue<T, TILE_ROWS>{p, sums, first_row + own_row(), tile}.template finish<IS_SCALED>();
         });
     }
 };
 
 #endif
 
-template <typename T, typename Operand, int TILE_ROWS>
+template <typename T, typename Operand, int TILE_ROWS, bool HAS_SPANS>
 __global__ void __launch_bounds__(THREADS<Operand>, 1)
     wide_kernel([[maybe_unused]] const __grid_constant__ Product p,
                 [[maybe_unused]] const __grid_constant__ ProductMaps maps, [[maybe_unused]] Work work)
@@ -281,7 +250,7 @@ __global__ void __launch_bounds__(THREADS<Operand>, 1)
     }
     cooperative_groups::cluster_group::sync();
 
-    const Block<T, Operand, TILE_ROWS> block = {p, work, shared};
+    const Block<T, Operand, TILE_ROWS, HAS_SPANS> block = {p, work, shared};
     if (threadIdx.x < COMPUTE_THREADS) {
         if constexpr (block.IS_SCALED)
             asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
@@ -311,7 +280,7 @@ int count_rounds(const Context &context, const Product &product, int tile_rows)
     return DIVIDE_UP(work.batch_tiles * work.weight_tiles, context.sm_count / PAIR);
 }
 
-template <typename T, typename Operand, int TILE_ROWS>
+template <typename T, typename Operand, int TILE_ROWS, bool HAS_SPANS>
 bool launch_wide(const Context &context, const Product &product, Error *error)
 {
     const Work work = divide(product, TILE_ROWS);
@@ -320,23 +289,40 @@ bool launch_wide(const Context &context, const Product &product, Error *error)
     const int split = std::clamp(MIN(context.sm_count / PAIR / pairs, work.stages / SPLIT_STAGES_MIN), 1, most_split);
     ProductMaps maps;
     return describe_product(&maps, product, TILE_ROWS, BLOCK_ROWS, error) &&
-           launch(context, wide_kernel<T, Operand, TILE_ROWS>,
+           launch(context, wide_kernel<T, Operand, TILE_ROWS, HAS_SPANS>,
                   {dim3(PAIR * pairs, split), THREADS<Operand>, sizeof(Shared<TILE_ROWS>), PAIR}, error, product, maps,
                   work);
 }
 
+/* A tile of half the size takes about 60% of the time, and can fill the last round better. */
+bool takes_small_tiles(const Context &context, const Product &product)
+{
+    return 6 * count_rounds(context, product, 128) < 10 * count_rounds(context, product, 256);
+}
+
+template <typename T, typename Operand, bool HAS_SPANS>
+bool launch_sized(const Context &context, const Product &product, Error *error)
+{
+    return takes_small_tiles(context, product) ? launch_wide<T, Operand, 128, HAS_SPANS>(context, product, error)
+                                               : launch_wide<T, Operand, 256, HAS_SPANS>(context, product, error);
+}
+
 } // namespace
+
+/* A large tile's outputs are one span. */
+bool wide_product_can_narrow(const Context &context, const Product &product)
+{
+    return product.outputs % (2 * SPAN_COLUMNS) == 0 && !takes_small_tiles(context, product);
+}
 
 bool run_wide_product(const Context &context, DType dtype, const Product &product, Error *error)
 {
     CHECK(!product.norm_weight && product.in_parts == 0);
-    /* A tile of half the size takes about 60% of the time, and can fill the last round better. */
-    const bool is_small = 6 * count_rounds(context, product, 128) < 10 * count_rounds(context, product, 256);
     return with_narrow_type(dtype, [&](auto type) {
         using T = decltype(type);
-        if (product.in_scales)
-            return (is_small ? launch_wide<T, __nv_fp8_e4m3, 128> : launch_wide<T, __nv_fp8_e4m3, 256>)(context,
-                                                                                                        product, error);
-        return (is_small ? launch_wide<T, T, 128> : launch_wide<T, T, 256>)(context, product, error);
+        const auto run = !product.in_scales     ? launch_sized<T, T, false>
+                         : product.scales_spans ? launch_sized<T, __nv_fp8_e4m3, true>
+                                                : launch_sized<T, __nv_fp8_e4m3, false>;
+        return run(context, product, error);
     });
 }

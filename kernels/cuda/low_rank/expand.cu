@@ -34,34 +34,40 @@ struct Change {
         return warp_column + (quarter * 2 + piece) * PIECE;
     }
 
-    __device__ Vector<T, PIECE> weights_at(int rank, int column) const
+    __device__ const Vector<T, PIECE> *weights_at(int rank, int column) const
     {
-        if (rank >= ranks || column >= part.outputs)
-            return {};
-        const T *up = reinterpret_cast<const T *>(part.header(adapter) + 1) + size_t(ranks) * a.inputs;
-        return *reinterpret_cast<const Vector<T, PIECE> *>(up + size_t(rank) * LOW_RANK_PADDED(part.outputs) + column);
+        const T *up = reinterpret_cast<const T *>(part.header(adapter) + 1) + unsigned(ranks * a.inputs);
+        return reinterpret_cast<const Vector<T, PIECE> *>(up + unsigned(rank * LOW_RANK_PADDED(part.outputs) + column));
     }
 
+    /* Ranks come in multiples of 4, so a lane has all of its own or none. */
     __device__ void load_weights([[maybe_unused]] int first_rank)
     {
         if constexpr (HAS_TENSOR_CORES) {
+            const int rank = first_rank + quarter * 4, column = warp_column + line * PIECE;
+            const uint4 *from = reinterpret_cast<const uint4 *>(weights_at(rank, column));
+            const unsigned stride = DIVIDE_UP(unsigned(part.outputs), PIECE);
+            const bool exists = rank < ranks && column < part.outputs;
 #pragma unroll
-            for (int i = 0; i < 4; i++)
-                reinterpret_cast<Vector<T, PIECE> &>(weights[i]) =
-                    weights_at(first_rank + quarter * 4 + i, warp_column + line * PIECE);
+            for (unsigned i = 0; i < 4; i++)
+                reinterpret_cast<uint4 &>(weights[i]) = exists ? from[i * stride] : uint4{};
         }
     }
 
     /* The sum of the slices, for one row and rank. */
+    template <int AT_ONCE>
     __device__ float narrow(int row, int rank) const
     {
-        constexpr int AT_ONCE = 16;
+        const float *from = a.narrow_of(row, part, 0) + rank;
+        const unsigned stride = a.rank_max;
         float sum = 0;
-        for (int first = 0; row != NO_ROW && rank < ranks && first < a.slices; first += AT_ONCE) {
+#pragma unroll 1
+        for (int left = row != NO_ROW && rank < ranks ? a.slices : 0; left > 0;
+             left -= AT_ONCE, from += AT_ONCE * stride) {
             float terms[AT_ONCE];
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++)
-                terms[i] = first + i < a.slices ? a.narrow_of(row, part, first + i)[rank] : 0;
+                terms[i] = i < left ? from[i * stride] : 0;
             for (float term : terms)
                 sum += term;
         }
@@ -99,7 +105,9 @@ struct Change {
         for (int rank = 0; rank < BAND_RANKS; rank++)
 #pragma unroll
             for (int piece = 0; piece < 2; piece++) {
-                const auto loaded = weights_at(first_rank + rank, own_column(piece));
+                if (first_rank + rank >= ranks || own_column(piece) >= part.outputs)
+                    continue;
+                const auto loaded = *weights_at(first_rank + rank, own_column(piece));
 #pragma unroll
                 for (int i = 0; i < PIECE; i++)
                     values[piece][i] += band[line][rank] * loaded.at[i];
@@ -111,9 +119,20 @@ struct Change {
         return static_cast<T *>(a.sums) + size_t(row) * a.width + part.first_output + own_column(piece);
     }
 
+    /* The weights' padding may hold anything. */
+    __device__ void clear_past_end()
+    {
+        if (warp_column + WARP_COLUMNS <= part.outputs)
+            return;
+#pragma unroll
+        for (int i = 0; i < 2 * PIECE; i++)
+            if (own_column(0) + i >= part.outputs)
+                values[i / PIECE][i % PIECE] = 0;
+    }
+
     __device__ float applied_to(const Vector<T, PIECE> &sums, int piece, int i) const
     {
-        return float(sums.at[i]) + (own_column(piece) + i < part.outputs ? values[piece][i] : 0);
+        return float(sums.at[i]) + values[piece][i];
     }
 };
 
@@ -132,7 +151,7 @@ __global__ void __launch_bounds__(THREADS, 4) expand_kernel(const __grid_constan
                            {a, a.parts[blockIdx.z + HALVES - 1], tile.adapter, warp_column}};
     const int ranks = max(changes[0].ranks, changes[1].ranks);
     if (tile.rows[0] == NO_ROW || block_column >= columns || (HALVES == 1 && ranks == 0))
-        return leave_idle();
+        return leave_last();
 #pragma unroll
     for (int half = 0; half < HALVES; half++)
         changes[half].load_weights(0);
@@ -150,9 +169,7 @@ __global__ void __launch_bounds__(THREADS, 4) expand_kernel(const __grid_constan
     for (int first = 0; first < ranks; first += BAND_RANKS) {
 #pragma unroll
         for (int half = 0; half < HALVES; half++) {
-            if (first > 0)
-                changes[half].load_weights(first);
-            bands[half][place][rank] = changes[half].narrow(in_row, first + rank);
+            bands[half][place][rank] = changes[half].template narrow < HALVES == 2 ? 4 : 16 > (in_row, first + rank);
         }
         __syncthreads();
 #pragma unroll
@@ -161,6 +178,11 @@ __global__ void __launch_bounds__(THREADS, 4) expand_kernel(const __grid_constan
                 changes[half].add(bands[half]);
             else
                 changes[half].add_without_tensor_cores(bands[half], first);
+        if (first + BAND_RANKS >= ranks)
+            break;
+#pragma unroll
+        for (int half = 0; half < HALVES; half++)
+            changes[half].load_weights(first + BAND_RANKS);
         __syncthreads();
     }
 
@@ -169,6 +191,9 @@ __global__ void __launch_bounds__(THREADS, 4) expand_kernel(const __grid_constan
     for (int i = 0; i < HALVES * 2; i++)
         if (is_inside(i % 2))
             sums[i / 2][i % 2] = *reinterpret_cast<Vector<T, PIECE> *>(changes[i / 2].sums_of(out_row, i % 2));
+#pragma unroll
+    for (int half = 0; half < HALVES; half++)
+        changes[half].clear_past_end();
 #pragma unroll
     for (int piece = 0; piece < 2; piece++) {
         if (!is_inside(piece))

@@ -34,7 +34,8 @@ bool low_rank_supports(const LowRankOp &op, Error *error)
 
 bool run_low_rank(const Context &context, const LowRankOp &op, int rows, Error *error)
 {
-    const LowRankArguments arguments = describe(op, rows);
+    LowRankArguments arguments = describe(op, rows);
+    arguments.is_led = context.is_led;
     return run_shrink(context, op.in->dtype, arguments, error) &&
            run_expansion(context, op.in->dtype, arguments, error);
 }

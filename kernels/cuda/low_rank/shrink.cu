@@ -23,7 +23,12 @@ struct Shrinker {
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             const int input = first_input + step * STEP + threadIdx.x % 4 * PIECE;
-            pieces[step] = exists && input < a.inputs ? *reinterpret_cast<const Piece *>(row + input) : Piece{};
+            pieces[step] = {};
+#pragma unroll
+            for (int i = 0; i < int(sizeof(Piece) / sizeof(uint4)); i++)
+                if (exists && input < a.inputs)
+                    reinterpret_cast<uint4 *>(&pieces[step])[i] =
+                        __ldcg(reinterpret_cast<const uint4 *>(row + input) + i);
         }
     }
 
@@ -76,21 +81,21 @@ struct Shrinker {
 
 /* The grid is tiles, by slices of the inputs, by bands of each part's ranks. */
 template <typename T>
-__global__ void __launch_bounds__(SHRINK_THREADS) shrink_kernel(const __grid_constant__ LowRankArguments a)
+__device__ void shrink(const LowRankArguments &a)
 {
     __shared__ float warp_sums[SHRINK_THREADS / WARP][TILE_ROWS][BAND_RANKS];
-    let_next_start();
     const Tile &tile = a.tiles[blockIdx.x];
     const Part &part = a.parts[blockIdx.z % a.part_count];
     const int first_rank = blockIdx.z / a.part_count * BAND_RANKS, ranks = part.rank(tile.adapter) - first_rank;
     if (ranks <= 0)
-        return leave_idle();
+        return;
     const LowRankHeader *header = part.header(tile.adapter);
     const float scale = header->scale;
     const int place = threadIdx.x / BAND_RANKS % TILE_ROWS, rank = threadIdx.x % BAND_RANKS;
     const int in_row = tile.rows[threadIdx.x % WARP / 4], out_row = tile.rows[place];
     const Shrinker<T> shrinker(a, reinterpret_cast<const T *>(header + 1) + size_t(first_rank) * a.inputs, ranks);
-    wait_for_previous();
+    if (!a.is_led)
+        wait_for_previous();
 
     float sums[4] = {};
     shrinker.run(sums, in_row);
@@ -104,6 +109,14 @@ __global__ void __launch_bounds__(SHRINK_THREADS) shrink_kernel(const __grid_con
     for (const auto &partial : warp_sums)
         total += partial[place][rank];
     a.narrow_of(out_row, part, blockIdx.y)[first_rank + rank] = total * scale;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(SHRINK_THREADS) shrink_kernel(const __grid_constant__ LowRankArguments a)
+{
+    let_next_start();
+    shrink<T>(a);
+    leave_last();
 }
 
 } // namespace

@@ -1,7 +1,7 @@
 /* The plan sorts a step's rows into tiles whose rows have one adapter, so that a block reads an adapter's weights once
  * for all of them. shrink.cu then takes each tile down to the adapter's rank, and expand.cu brings it back up and adds
- * it. Both have their weights in registers before the previous kernel ends. Every sum has one order, whichever rows
- * share a tile. */
+ * it. Where the product leads, shrink.cu runs beside it, and expand.cu has its weights in registers before it ends.
+ * Every sum has one order, whichever rows share a tile. */
 #pragma once
 
 #include "kernels/cuda/instructions.cuh"
@@ -51,6 +51,7 @@ struct LowRankArguments {
     float *narrow; /* [rows][part_count][slices][rank_max] */
     int slices;
     int rank_max;
+    bool is_led; /* see Context */
     void *sums;
     int width;   /* of the sums */
     void *gated; /* NULL without a gate */
@@ -61,8 +62,8 @@ struct LowRankArguments {
     }
 };
 
-/* A block with nothing to do leaves at once. One stays, or the next kernel could overtake the previous one. */
-__device__ inline void leave_idle()
+/* Blocks that have not waited may leave. One stays, or the next kernel could overtake the previous one. */
+__device__ inline void leave_last()
 {
     if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0)
         wait_for_previous();

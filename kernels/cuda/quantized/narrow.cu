@@ -1,6 +1,5 @@
-/* A product's input as E4M3. A block takes a row, whose largest value becomes the largest code. */
-#include <cuda_fp8.h>
-
+/* A product's input as E4M3, where its producer has not left it so. A block takes a row. */
+#include "kernels/cuda/quantized/narrowing.cuh"
 #include "kernels/cuda/quantized/quantized.cuh"
 
 namespace
@@ -8,14 +7,11 @@ namespace
 
 constexpr int THREADS = 256;
 constexpr int PIECE = 8;
-constexpr float LARGEST_CODE = 448;
-constexpr float LEAST_SCALE = 0x1p-100f; /* for a row of zeros */
 
 template <typename T>
 __global__ void __launch_bounds__(THREADS)
     narrow_kernel(const __grid_constant__ Product p, float *scales, uint8_t *codes)
 {
-    __shared__ float largest_of_warp[THREADS / WARP];
     let_next_start();
     wait_for_previous();
     const T *in = static_cast<const T *>(p.in) + size_t(blockIdx.x) * p.inputs;
@@ -24,26 +20,13 @@ __global__ void __launch_bounds__(THREADS)
     for (int column = threadIdx.x * PIECE; column < p.inputs; column += THREADS * PIECE)
         for (float value : load_floats<PIECE>(in + column).at)
             largest = fmaxf(largest, fabsf(value));
-    largest = warp_max(largest);
-    if (threadIdx.x % WARP == 0)
-        largest_of_warp[threadIdx.x / WARP] = largest;
     const float norm_scale = row_scales<1>(p, blockIdx.x, 0).at[0];
-    __syncthreads();
-    largest = warp_max<THREADS / WARP>(largest_of_warp[threadIdx.x % (THREADS / WARP)]);
-
-    const float scale = fmaxf(largest / LARGEST_CODE, LEAST_SCALE), inverse = 1 / scale;
+    const float scale = narrowing_scale(block_largest(largest)), inverse = 1 / scale;
     if (threadIdx.x == 0)
         scales[blockIdx.x] = scale * norm_scale;
 #pragma unroll 4
-    for (int column = threadIdx.x * PIECE; column < p.inputs; column += THREADS * PIECE) {
-        const auto values = load_floats<PIECE>(in + column);
-        Vector<__nv_fp8x2_storage_t, PIECE / 2> pairs;
-#pragma unroll
-        for (int i = 0; i < PIECE / 2; i++)
-            pairs.at[i] = __nv_cvt_float2_to_fp8x2({values.at[2 * i] * inverse, values.at[2 * i + 1] * inverse},
-                                                   __NV_SATFINITE, __NV_E4M3);
-        *reinterpret_cast<decltype(pairs) *>(codes + size_t(blockIdx.x) * p.inputs + column) = pairs;
-    }
+    for (int column = threadIdx.x * PIECE; column < p.inputs; column += THREADS * PIECE)
+        store_narrowed(codes + size_t(blockIdx.x) * p.inputs + column, load_floats<PIECE>(in + column), inverse);
 }
 
 size_t scales_bytes(int rows)
