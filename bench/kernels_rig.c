@@ -232,7 +232,7 @@ double kernel_rig_time(KernelRig *rig, OpList ops, const Launch *launch)
 {
     Graph *graph = NULL;
     if (rig->is_sound && rig->backend->capture) {
-        graph = rig->backend->capture(rig->backend, ops, launch, &rig->failure);
+        graph = backend_capture_ops(rig->backend, ops, launch, &rig->failure);
         rig->is_sound = graph != NULL;
     }
     time_passes(rig, ops, graph, launch, 1);

@@ -44,6 +44,23 @@ Backend *backend_open(const char *device, const BackendConfig *config, Error *er
     return cpu_backend_create(config, error);
 }
 
+typedef struct {
+    Backend *backend;
+    OpList ops;
+    const Launch *launch;
+} OneRun;
+
+static bool run_once(const void *context, Error *error)
+{
+    const OneRun *run = context;
+    return run->backend->run(run->backend, run->ops, run->launch, error);
+}
+
+Graph *backend_capture_ops(Backend *backend, OpList ops, const Launch *launch, Error *error)
+{
+    return backend->capture(backend, run_once, &(OneRun){backend, ops, launch}, error);
+}
+
 bool backend_finish(Backend *backend, Error *error)
 {
     if (!backend->place_fence(backend, FENCE_COUNT - 1, error))

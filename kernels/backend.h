@@ -47,6 +47,7 @@ enum {
 
 typedef struct Backend Backend;
 typedef struct Graph Graph;
+typedef bool (*Script)(const void *context, Error *error);
 
 struct Backend {
     DeviceInfo info;
@@ -84,8 +85,9 @@ struct Backend {
     bool (*download)(Backend *backend, void *staging, const void *device, size_t bytes, Error *error);
     bool (*run)(Backend *backend, OpList ops, const Launch *launch, Error *error);
 
-    /* Records what `run` would queue, for cheap replay. Both are NULL on a backend with nothing to gain from it. */
-    Graph *(*capture)(Backend *backend, OpList ops, const Launch *launch, Error *error);
+    /* Records, for cheap replay, what `script` would queue by calling `run`. Both are NULL on a backend with nothing to
+     * gain from it. */
+    Graph *(*capture)(Backend *backend, Script script, const void *context, Error *error);
     bool (*replay)(Backend *backend, Graph *graph, Error *error);
 
     /* Fences are numbered below FENCE_COUNT, and can be placed again once they have passed. Polling never blocks. */
@@ -98,6 +100,8 @@ struct Backend {
 /* `device` is "cuda", "cpu", or "auto" for CUDA where there is a GPU and the CPU elsewhere. The CUDA backend is a
  * module loaded here, so the program starts on a host with no driver. No usable GPU is ERROR_UNAVAILABLE. */
 Backend *backend_open(const char *device, const BackendConfig *config, Error *error);
+
+Graph *backend_capture_ops(Backend *backend, OpList ops, const Launch *launch, Error *error);
 
 /* Waits until everything queued is done, using the last fence. For start-up, tests and benchmarks. */
 bool backend_finish(Backend *backend, Error *error);

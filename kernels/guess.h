@@ -2,8 +2,11 @@
  *
  * Before the forward pass, each guessing sequence gets a tree whose root is its last token. The nodes take consecutive
  * rows and KV entries, parents first. The head draws a token at every node, exactly as plain decoding would have, and
- * the path is accepted on which each node is the token drawn at its parent. Nothing here waits for the host. */
+ * the path is accepted on which each node is the token drawn at its parent. Nothing here waits for the host, and
+ * every count is read on the device, so a stage may be launched on more items than there are. */
 #pragma once
+
+#include <stdalign.h>
 
 #include "kernels/batch.h"
 #include "kernels/sampling.h"
@@ -42,6 +45,12 @@ typedef struct {
     int32_t first_trailing_row;
 } DraftSequence;
 
+/* Uploaded for each step. It is followed without gaps by its Guessers, and then by the draft's DraftSequences. */
+typedef struct {
+    alignas(Guesser) int32_t guessers;
+    BatchCounts draft_counts; /* as it catches up */
+} GuessInput;
+
 /* A token that the draft model proposes. Level l proposes those at depth l + 1. */
 typedef struct {
     int32_t token;
@@ -63,19 +72,19 @@ typedef struct {
      * that position's token, as any model does. */
     bool reads_next_token;
 
-    const Guesser *guessers;              /* [slots], uploaded for each step like the next */
-    const DraftSequence *draft_sequences; /* [slots] */
-    const int32_t *token_map;             /* the token of each of the draft's logits; NULL if it is the index */
+    const GuessInput *input;
+    const int32_t *token_map; /* the token of each of the draft's logits; NULL if it is the index */
 
     int32_t *slot_guesser; /* [slots] 1 + the index of its guesser, from drafting until acceptance; otherwise 0 */
-    GuessTree *trees;      /* [slots], by guesser like the next three */
+    GuessTree *trees;      /* [slots], by guesser like the next four */
     GuessNode *nodes;      /* [slots][nodes_max] */
+    LogitResult *drawn;    /* [slots][nodes_max] what the head drew at each node */
     Candidate *candidates; /* [slots][candidates_max] */
     int32_t *expanded;     /* [slots][branches] the candidates that are the next level's rows */
     TokenValue *choices;   /* [logit_rows][branches] tokens and log-probabilities, best first */
 
     /* [rows] of the draft's pass. A row's hidden state comes from a row of the target or from a saved state, and is
-     * saved as state slot * branches + branch, or with -1 not at all. */
+     * saved as state branch * slots + slot, or with -1 not at all. */
     int32_t *row_source;
     int32_t *row_state;
 } GuessTable;
@@ -87,8 +96,8 @@ typedef enum {
     GUESS_CHOOSE,     /* rows of a level: their `choices`, from `tensor`, which it may overwrite */
     GUESS_GROW,       /* guessers: takes in the choices, and after the last level makes the tree */
     GUESS_PLACE,      /* rows of the forward pass, after OP_BEGIN_STEP: gives nodes their tokens and positions */
-    GUESS_ACCEPT,     /* rows of a pass of the head, which holds whole trees: moves the slot table on */
-    GUESS_MOVE_KV,    /* guessers: closes the gaps in the accepted path's entries in the pool `tensor` */
+    GUESS_ACCEPT,     /* guessers, after the head: moves the slot table on */
+    GUESS_MOVE_KV,    /* guessers: closes the gaps in the accepted path's entries in the `pools` */
     GUESS_CATCH_UP_ROWS, /* rows of the draft sequences: fills in the draft's batch */
 } GuessStage;
 
@@ -97,15 +106,17 @@ typedef struct {
     const GuessTable *table; /* on the host, like the next */
     const Batch *target;     /* where the launch's batch is the draft's */
     int32_t level;
-    BatchCounts counts; /* of the draft's batch */
     const Tensor *tensor;
-    int32_t columns; /* of `tensor`: the logits that are not padding, or the values of one token in one plane */
+    const Tensor *const *pools; /* alike in all but their data */
+    int32_t pool_count;
+    int32_t
+        columns; /* the logits in `tensor` that are not padding, or the values of one token in one plane of a pool */
 } GuessOp;
 
 typedef enum {
     ROWS_IN_ORDER,
     ROWS_FROM_SOURCE, /* reads row GuessTable.row_source[i] */
-    ROWS_FROM_STATE,  /* reads row GuessTable.row_state[i] */
+    ROWS_FROM_STATE,  /* reads row GuessTable.row_state[i], or any for -1 */
     ROWS_TO_STATE,    /* writes it */
 } RowOrder;
 

@@ -1,7 +1,9 @@
 /* The bookkeeping of OP_GUESS, an item at a time. Both backends compile it: the CPU loops over the items, and CUDA
- * gives each a thread. They differ only in the stages that scan a history, a vocabulary or a pool. */
+ * gives each a thread, or for GUESS_GROW a crew. They differ only in the stages that scan a history, a vocabulary or a
+ * pool. */
 #pragma once
 
+#include "kernels/crew.h"
 #include "kernels/guess_path.h"
 
 /* A GuessOp and its launch, with nothing left that points to the host. */
@@ -11,24 +13,21 @@ typedef struct {
     Batch target;
     Batch draft;
     int32_t level;
-    BatchCounts counts;
     int32_t item_count;
-    const LogitRow *logit_rows;
-    const LogitResult *results;
+    const Guesser *guessers;
 } GuessWork;
 
-static inline GuessWork guess_work(const GuessOp *op, const Batch *batch, int32_t item_count, const LogitPass *pass)
+static inline GuessWork guess_work(const GuessOp *op, const Batch *batch, int32_t item_count)
 {
-    GuessWork work = {op->stage,
-                      *op->table,
-                      op->target ? *op->target : *batch,
-                      *batch,
-                      op->level,
-                      op->counts,
-                      item_count,
-                      pass ? pass->rows : NULL,
-                      pass ? pass->results : NULL};
+    GuessWork work = {op->stage, *op->table, op->target ? *op->target : *batch,      *batch,
+                      op->level, item_count, (const Guesser *)(op->table->input + 1)};
     return work;
+}
+
+/* Whether there is such a guesser, and it goes as deep as this level. Those that do come first. */
+SAMPLING_FUNCTION bool guess_takes_part(const GuessWork *work, int32_t guesser)
+{
+    return guesser < work->table.input->guessers && work->guessers[guesser].depth > work->level;
 }
 
 /* Past the tokens that have KV comes the last one drawn. */
@@ -52,7 +51,7 @@ SAMPLING_FUNCTION void guess_set_node(GuessNode *node, int32_t token, int32_t pa
 /* Returns the nodes, of which the root is filled in. */
 SAMPLING_FUNCTION GuessNode *guess_begin_tree(const GuessWork *work, int32_t guesser)
 {
-    int32_t slot = work->table.guessers[guesser].slot;
+    int32_t slot = work->guessers[guesser].slot;
     GuessNode *nodes = guess_nodes(&work->table, guesser);
     work->table.slot_guesser[slot] = guesser + 1;
     work->table.trees[guesser].root_position = work->target.slot_length[slot];
@@ -76,7 +75,7 @@ SAMPLING_FUNCTION uint64_t guess_match_rank(const GuessWork *work, int32_t slot,
 /* A copy that reaches the root goes on with what it has copied. */
 SAMPLING_FUNCTION void guess_copy_match(const GuessWork *work, int32_t guesser, uint64_t rank)
 {
-    const Guesser *own = &work->table.guessers[guesser];
+    const Guesser *own = &work->guessers[guesser];
     int32_t end = (int32_t)(uint32_t)rank, period = work->target.slot_length[own->slot] - end;
     GuessNode *nodes = guess_begin_tree(work, guesser);
     for (int32_t i = 0; i + 1 < own->node_count; i++)
@@ -106,8 +105,6 @@ SAMPLING_FUNCTION void guess_set_draft_row(const GuessWork *work, int32_t row, i
                                            int32_t kv_index, uint64_t path)
 {
     const Batch *draft = &work->draft;
-    if (row == 0)
-        *draft->counts = work->counts;
     draft->row_token[row] = token;
     draft->row_position[row] = position;
     draft->row_kv_index[row] = kv_index;
@@ -115,11 +112,40 @@ SAMPLING_FUNCTION void guess_set_draft_row(const GuessWork *work, int32_t row, i
         draft->row_path[row] = path_unless_straight(path);
 }
 
+SAMPLING_FUNCTION void guess_pad_draft_row(const GuessWork *work, int32_t row)
+{
+    guess_set_draft_row(work, row, 0, 0, 0, 0);
+    work->table.row_source[row] = 0;
+    work->table.row_state[row] = -1;
+}
+
+/* The row after which the level ends does it, or the first row of an empty level. */
+SAMPLING_FUNCTION void guess_count_level(const GuessWork *work, int32_t row)
+{
+    int32_t width = guess_level_width(work), guesser = row / width;
+    bool takes_part = guess_takes_part(work, guesser);
+    if (takes_part ? row % width > 0 || guess_takes_part(work, guesser + 1) : row > 0)
+        return;
+    int32_t count = guesser + takes_part;
+    BatchCounts counts = {count, width == 1 ? count : 0, count * width, 0};
+    *work->draft.counts = counts;
+}
+
+SAMPLING_FUNCTION int32_t guess_state(const GuessWork *work, int32_t slot, int32_t branch)
+{
+    return branch * work->target.limits.slots + slot;
+}
+
 SAMPLING_FUNCTION void guess_level_row(const GuessWork *work, int32_t row)
 {
     const GuessTable *table = &work->table;
     int32_t width = guess_level_width(work), guesser = row / width, branch = row % width;
-    int32_t slot = table->guessers[guesser].slot, root = work->target.slot_length[slot];
+    guess_count_level(work, row);
+    if (!guess_takes_part(work, guesser)) {
+        guess_pad_draft_row(work, row);
+        return;
+    }
+    int32_t slot = work->guessers[guesser].slot, root = work->target.slot_length[slot];
     int32_t token = work->target.slot_token[slot], position = root, stored = root;
     uint64_t path = 0;
     if (work->level > 0) {
@@ -129,9 +155,9 @@ SAMPLING_FUNCTION void guess_level_row(const GuessWork *work, int32_t row)
         position = first + work->level - 1;
         stored = first + guess_draft_entry(work, branch);
         path = candidate->parent_path | path_bit(guess_draft_entry(work, branch));
-        table->row_source[row] = slot * table->branches + candidate->branch;
+        table->row_source[row] = guess_state(work, slot, candidate->branch);
     }
-    table->row_state[row] = slot * table->branches + branch;
+    table->row_state[row] = guess_state(work, slot, branch);
     guess_set_draft_row(work, row, token, position, batch_kv_index(&work->target, slot, stored), path);
     if (branch == 0) {
         Sequence sequence = {slot, row, width, stored + width};
@@ -149,7 +175,7 @@ typedef struct {
 
 SAMPLING_FUNCTION GuessDraw guess_draw(const GuessWork *work, int32_t row)
 {
-    const Guesser *own = &work->table.guessers[row / guess_level_width(work)];
+    const Guesser *own = &work->guessers[row / guess_level_width(work)];
     GuessDraw draw = {own->temperature > 0 ? own->temperature : 1, own->temperature > 0,
                       sampling_stream(own->seed, work->target.slot_length[own->slot] + work->level)};
     return draw;
@@ -164,23 +190,31 @@ SAMPLING_FUNCTION int32_t guess_token_of(const GuessTable *table, int32_t column
 SAMPLING_FUNCTION int32_t guess_best_candidate(const Candidate *candidates, int32_t first, int32_t end, bool for_tree)
 {
     int32_t best = -1;
-    for (int32_t i = first; i < end; i++) {
-        const Candidate *one = &candidates[i];
-        bool is_open = for_tree ? !one->node && (one->parent < 0 || candidates[one->parent].node) : !one->is_expanded;
-        if (is_open && (best < 0 || one->score > candidates[best].score))
+    float best_score = 0;
+    crew_meet();
+    for (int32_t i = first + CREW_MEMBER; i < end; i += CREW_SIZE) {
+        const Candidate one = candidates[i];
+        bool is_open = for_tree ? !one.node && (one.parent < 0 || candidates[one.parent].node) : !one.is_expanded;
+        if (is_open && (best < 0 || one.score > best_score)) {
             best = i;
+            best_score = one.score;
+        }
     }
-    return best;
+    return crew_best(best, best_score);
 }
 
 SAMPLING_FUNCTION void guess_make_tree(const GuessWork *work, int32_t guesser, int32_t candidate_count)
 {
     Candidate *candidates = guess_candidates(&work->table, guesser);
-    GuessNode *nodes = guess_begin_tree(work, guesser);
-    for (int32_t node = 1; node < work->table.guessers[guesser].node_count; node++) {
+    GuessNode *nodes = guess_nodes(&work->table, guesser);
+    if (CREW_MEMBER == 0)
+        guess_begin_tree(work, guesser);
+    for (int32_t node = 1; node < work->guessers[guesser].node_count; node++) {
         Candidate *best = &candidates[guess_best_candidate(candidates, 0, candidate_count, true)];
-        best->node = node;
+        if (CREW_MEMBER > 0)
+            continue;
         guess_set_node(&nodes[node], best->token, best->parent < 0 ? 0 : candidates[best->parent].node);
+        best->node = node;
     }
 }
 
@@ -191,7 +225,7 @@ SAMPLING_FUNCTION void guess_grow(const GuessWork *work, int32_t guesser)
     int32_t first = work->level == 0 ? 0 : branches + (work->level - 1) * branches * branches;
     int32_t *expanded = table->expanded + (size_t)guesser * branches;
     Candidate *candidates = guess_candidates(table, guesser);
-    for (int32_t i = 0; i < width * branches; i++) {
+    for (int32_t i = CREW_MEMBER; i < width * branches; i += CREW_SIZE) {
         TokenValue choice = table->choices[guesser * width * branches + i];
         Candidate child = {choice.token, -1, i / branches, 0, choice.value, false, 0};
         if (work->level > 0) {
@@ -201,13 +235,16 @@ SAMPLING_FUNCTION void guess_grow(const GuessWork *work, int32_t guesser)
         }
         candidates[first + i] = child;
     }
-    if (work->level + 1 == table->guessers[guesser].depth) {
+    if (work->level + 1 == work->guessers[guesser].depth) {
         guess_make_tree(work, guesser, first + width * branches);
         return;
     }
     for (int32_t branch = 0; branch < branches; branch++) {
-        expanded[branch] = guess_best_candidate(candidates, first, first + width * branches, false);
-        candidates[expanded[branch]].is_expanded = true;
+        int32_t best = guess_best_candidate(candidates, first, first + width * branches, false);
+        if (CREW_MEMBER > 0)
+            continue;
+        expanded[branch] = best;
+        candidates[best].is_expanded = true;
     }
 }
 
@@ -254,23 +291,20 @@ SAMPLING_FUNCTION void guess_place(const GuessWork *work, int32_t row)
         batch->row_path[row] = path_unless_straight(path);
 }
 
-SAMPLING_FUNCTION void guess_accept(const GuessWork *work, int32_t logit_row)
+SAMPLING_FUNCTION void guess_accept(const GuessWork *work, int32_t guesser)
 {
     const Batch *batch = &work->target;
-    int32_t slot = work->logit_rows[logit_row].slot;
-    bool is_first = logit_row == 0 || work->logit_rows[logit_row - 1].slot != slot;
-    int32_t guesser = is_first ? work->table.slot_guesser[slot] - 1 : -1;
-    if (guesser < 0)
-        return;
+    int32_t slot = work->guessers[guesser].slot;
     GuessTree *tree = &work->table.trees[guesser];
     const GuessNode *nodes = guess_nodes(&work->table, guesser);
-    tree->accepted = path_accepted(nodes, work->results + logit_row, work->table.guessers[guesser].node_count);
+    const LogitResult *drawn = work->table.drawn + (size_t)guesser * work->table.nodes_max;
+    tree->accepted = path_accepted(nodes, drawn, work->guessers[guesser].node_count);
 
     int32_t length = path_length(tree->accepted);
     for (int32_t depth = 1; depth < length; depth++)
         batch->kv_tokens[batch_kv_index(batch, slot, tree->root_position + depth)] =
             nodes[path_node(tree->accepted, depth)].token;
-    int32_t last_token = work->results[logit_row + path_node(tree->accepted, length - 1)].token;
+    int32_t last_token = drawn[path_node(tree->accepted, length - 1)].token;
     batch->slot_token[slot] = last_token == TOKEN_FAILED ? 0 : last_token;
     batch->slot_length[slot] = tree->root_position + length;
     work->table.slot_guesser[slot] = 0;
@@ -281,7 +315,7 @@ SAMPLING_FUNCTION void guess_move_word(const GuessWork *work, int32_t guesser, u
                                        int32_t entry_words, int32_t word)
 {
     const GuessTree *tree = &work->table.trees[guesser];
-    int32_t slot = work->table.guessers[guesser].slot, page_tokens = work->target.limits.page_tokens;
+    int32_t slot = work->guessers[guesser].slot, page_tokens = work->target.limits.page_tokens;
     uint32_t *own = pool + (size_t)(word / entry_words) * page_tokens * entry_words + word % entry_words;
     for (int32_t depth = 1; depth < path_length(path_unless_straight(tree->accepted)); depth++) {
         size_t from = batch_kv_index(&work->target, slot, tree->root_position + path_node(tree->accepted, depth));
@@ -296,8 +330,15 @@ SAMPLING_FUNCTION void guess_move_word(const GuessWork *work, int32_t guesser, u
 SAMPLING_FUNCTION void guess_catch_up_row(const GuessWork *work, int32_t row)
 {
     const GuessTable *table = &work->table;
-    const DraftSequence *all = table->draft_sequences;
-    int32_t index = guess_find_sequence(&all->first_row, sizeof *all, work->counts.sequences, row);
+    const BatchCounts counts = table->input->draft_counts;
+    if (row == 0)
+        *work->draft.counts = counts;
+    if (row >= counts.rows) {
+        guess_pad_draft_row(work, row);
+        return;
+    }
+    const DraftSequence *all = (const DraftSequence *)(work->guessers + table->input->guessers);
+    int32_t index = guess_find_sequence(&all->first_row, sizeof *all, counts.sequences, row);
     const DraftSequence *own = &all[index];
     int32_t length = work->target.slot_length[own->slot], offset = row - own->first_row;
     int32_t first = own->guesser < 0 ? length - own->row_count : table->trees[own->guesser].root_position;
@@ -314,7 +355,15 @@ SAMPLING_FUNCTION void guess_catch_up_row(const GuessWork *work, int32_t row)
         offset = position < length ? path_node(table->trees[own->guesser].accepted, offset) : 0;
     table->row_source[row] = offset < own->leading_rows ? own->first_target_row + offset
                                                         : own->first_trailing_row + offset - own->leading_rows;
-    table->row_state[row] = position == length - 1 ? own->slot * table->branches : -1;
+    table->row_state[row] = position == length - 1 ? guess_state(work, own->slot, 0) : -1;
+}
+
+/* Whether an item is padding that needs no work. */
+SAMPLING_FUNCTION bool guess_skips(const GuessWork *work, int32_t item)
+{
+    if (work->stage == GUESS_LEVEL_ROWS || work->stage == GUESS_PLACE || work->stage == GUESS_CATCH_UP_ROWS)
+        return false;
+    return !guess_takes_part(work, work->stage == GUESS_CHOOSE ? item / guess_level_width(work) : item);
 }
 
 /* For the stages that are bookkeeping alone. */
@@ -335,9 +384,10 @@ SAMPLING_FUNCTION void guess_keep_books(const GuessWork *work, int32_t item)
 /* The rows that an OP_COPY_ROWS reads and writes for an item. It skips one that writes -1. */
 SAMPLING_FUNCTION int32_t copy_rows_from(const GuessTable *table, RowOrder order, int32_t item)
 {
-    return order == ROWS_FROM_SOURCE  ? table->row_source[item]
-           : order == ROWS_FROM_STATE ? table->row_state[item]
-                                      : item;
+    int32_t row = order == ROWS_FROM_SOURCE  ? table->row_source[item]
+                  : order == ROWS_FROM_STATE ? table->row_state[item]
+                                             : item;
+    return row < 0 ? 0 : row;
 }
 
 SAMPLING_FUNCTION int32_t copy_rows_to(const GuessTable *table, RowOrder order, int32_t item)

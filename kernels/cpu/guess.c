@@ -10,7 +10,7 @@
 
 static void look_up(const GuessWork *work, int32_t guesser)
 {
-    int32_t slot = work->table.guessers[guesser].slot;
+    int32_t slot = work->guessers[guesser].slot;
     uint64_t best = 0;
     for (int32_t end = 0; end < work->target.slot_length[slot]; end++) {
         uint64_t rank = guess_match_rank(work, slot, end);
@@ -41,29 +41,31 @@ static void choose(const Routines *routines, const GuessWork *work, int32_t row,
         choices[i].value = count > 1 ? choices[i].value - (float)log(total) : 0;
 }
 
-static void move_kv(const GuessWork *work, int32_t guesser, const Tensor *pool, int32_t entry_values)
+static void move_kv(const GuessWork *work, int32_t guesser, const GuessOp *op)
 {
     if (!path_unless_straight(work->table.trees[guesser].accepted))
         return;
-    size_t page_words = tensor_row_bytes(pool) / sizeof(uint32_t);
-    int32_t entry_words = (int32_t)(entry_values * dtype_bytes(pool->dtype) / sizeof(uint32_t));
-    for (int32_t word = 0; word < (int32_t)(page_words / work->target.limits.page_tokens); word++)
-        guess_move_word(work, guesser, pool->data, page_words, entry_words, word);
+    size_t page_words = tensor_row_bytes(op->pools[0]) / sizeof(uint32_t);
+    int32_t entry_words = (int32_t)(op->columns * dtype_bytes(op->pools[0]->dtype) / sizeof(uint32_t));
+    for (int32_t pool = 0; pool < op->pool_count; pool++)
+        for (int32_t word = 0; word < (int32_t)(page_words / work->target.limits.page_tokens); word++)
+            guess_move_word(work, guesser, op->pools[pool]->data, page_words, entry_words, word);
 }
 
 void cpu_guess(const CpuContext *context, const GuessOp *op, const Launch *launch)
 {
-    CHECK(launch->logits || op->stage != GUESS_ACCEPT);
-    GuessWork work = guess_work(op, launch->batch, launch->shape.rows, launch->logits);
+    GuessWork work = guess_work(op, launch->batch, launch->shape.rows);
     bool is_heavy = op->stage == GUESS_LOOK_UP || op->stage == GUESS_CHOOSE;
 #pragma omp parallel for num_threads(is_heavy &&work.item_count > 1 ? context->thread_count : 1) schedule(dynamic)
     for (int32_t item = 0; item < work.item_count; item++) {
+        if (guess_skips(&work, item))
+            continue;
         if (op->stage == GUESS_LOOK_UP)
             look_up(&work, item);
         else if (op->stage == GUESS_CHOOSE)
             choose(context->routines, &work, item, float_row(op->tensor, item), op->columns);
         else if (op->stage == GUESS_MOVE_KV)
-            move_kv(&work, item, op->tensor, op->columns);
+            move_kv(&work, item, op);
         else
             guess_keep_books(&work, item);
     }

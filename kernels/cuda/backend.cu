@@ -165,12 +165,12 @@ static bool run(Backend *backend, OpList ops, const Launch *step, Error *error)
     return executor_run(self(backend).executor, ops, *step, error);
 }
 
-static Graph *capture(Backend *backend, OpList ops, const Launch *step, Error *error)
+static Graph *capture(Backend *backend, Script script, const void *context, Error *error)
 {
     cudaStream_t stream = stream_of(backend);
     if (!cuda_check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "begin a graph", error))
         return nullptr;
-    bool ok = run(backend, ops, step, error);
+    bool ok = script(context, error);
     cudaGraph_t recording = nullptr;
     cudaError_t ended = cudaStreamEndCapture(stream, &recording);
 

@@ -1,73 +1,60 @@
 /* OP_GUESS and OP_COPY_ROWS. The stages that may write Batch arrays do not let the next kernel start early. */
 #include "kernels/cuda/guess.cuh"
 
-#include "kernels/cuda/instructions.cuh"
+#include "kernels/cuda/ranked.cuh"
 #include "kernels/guess_stages.h"
 
 namespace
 {
 
-constexpr int BOOK_THREADS = 32;
+constexpr int BOOK_THREADS = WARP; /* one crew */
 constexpr int COPY_THREADS = 256;
 constexpr int SCAN_THREADS = 1024;
-
-using Rank = unsigned long long;
+constexpr int LAUNCH_POOLS = 64;
 
 __global__ void keep_books(const GuessWork work)
 {
     wait_for_previous();
-    const int item = blockIdx.x * BOOK_THREADS + threadIdx.x;
-    if (item < work.item_count)
+    const int item = work.stage == GUESS_GROW ? blockIdx.x : blockIdx.x * BOOK_THREADS + threadIdx.x;
+    if (item < work.item_count && !guess_skips(&work, item))
         guess_keep_books(&work, item);
 }
 
 /* Every thread gets the result. */
-__device__ Rank block_best(Rank own)
+__device__ Ranked block_best(Ranked own)
 {
-    __shared__ Rank best;
+    __shared__ Ranked warps[SCAN_THREADS / WARP];
+    own = warp_best(own);
     __syncthreads();
-    if (threadIdx.x == 0)
-        best = 0;
-    __syncthreads();
-    for (int distance = WARP / 2; distance > 0; distance /= 2)
-        own = max(own, __shfl_xor_sync(ALL_LANES, own, distance));
     if (threadIdx.x % WARP == 0)
-        atomicMax(&best, own);
+        warps[threadIdx.x / WARP] = own;
     __syncthreads();
-    return best;
+    return warp_best(warps[threadIdx.x % WARP]);
 }
 
 /* A block for each guesser. */
 __global__ void __launch_bounds__(SCAN_THREADS) look_up(const GuessWork work)
 {
     wait_for_previous();
-    const int slot = work.table.guessers[blockIdx.x].slot;
-    Rank best = 0;
+    if (guess_skips(&work, blockIdx.x))
+        return;
+    const int slot = work.guessers[blockIdx.x].slot;
+    Ranked best = 0;
     for (int end = threadIdx.x; end < work.target.slot_length[slot]; end += SCAN_THREADS)
-        best = max(best, Rank(guess_match_rank(&work, slot, end)));
+        best = max(best, Ranked(guess_match_rank(&work, slot, end)));
     best = block_best(best);
     if (threadIdx.x == 0)
         guess_copy_match(&work, blockIdx.x, best);
 }
 
-/* Ascends with the value, and then descends with the column. It is never 0. */
-__device__ Rank rank_of(float value, int column)
-{
-    const uint32_t bits = __float_as_uint(value);
-    return Rank(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~uint32_t(column);
-}
-
-__device__ float value_of(Rank rank)
-{
-    const uint32_t bits = rank >> 32;
-    return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
-}
-
-/* A block for each row. Each thread offers the best of its own columns, and finds its next best once that is taken. */
+/* A block for each row. Each thread offers the best of its own columns, and keeps its next best at hand. It
+ * looks again only once both are taken. */
 __global__ void __launch_bounds__(SCAN_THREADS) choose(const GuessWork work, float *all_logits, size_t stride, int size)
 {
     let_next_start();
     wait_for_previous();
+    if (guess_skips(&work, blockIdx.x))
+        return;
     float *values = all_logits + blockIdx.x * stride;
     auto for_own_columns = [&](auto visit) {
         constexpr int AT_ONCE = 16;
@@ -89,18 +76,25 @@ __global__ void __launch_bounds__(SCAN_THREADS) choose(const GuessWork work, flo
     __syncthreads();
 
     const int count = work.table.branches;
-    Rank own = ~Rank(0), taken = own;
+    constexpr Ranked UNKNOWN = ~Ranked(0);
+    Ranked own = UNKNOWN, next = UNKNOWN, taken = UNKNOWN;
     float log_total = 0;
     for (int i = 0; i < count; i++) {
         if (own == taken) {
-            own = 0;
+            own = next;
+            next = UNKNOWN;
+        }
+        if (own == UNKNOWN) {
+            own = next = 0;
             for_own_columns([&](int column, float value) {
-                if (const Rank rank = rank_of(value, column); rank < taken)
-                    own = max(own, rank);
+                if (const Ranked ranked = rank(value, column); ranked < taken) {
+                    next = max(next, min(own, ranked));
+                    own = max(own, ranked);
+                }
             });
         }
         taken = block_best(own);
-        const int column = taken ? int(~uint32_t(taken)) : 0;
+        const int column = taken ? token_of(taken) : 0;
         const float value = taken ? value_of(taken) : -INFINITY;
         if (i == 0) {
             float mass = 0;
@@ -114,14 +108,16 @@ __global__ void __launch_bounds__(SCAN_THREADS) choose(const GuessWork work, flo
     }
 }
 
-/* A thread for each word of an entry, and a row of blocks for each guesser. */
-__global__ void move_kv(const GuessWork work, uint32_t *pool, size_t page_words, int entry_words)
+using Pools = Vector<uint32_t *, LAUNCH_POOLS>;
+
+/* A thread for each word of an entry. The grid's rows are guessers, and its layers are pools. */
+__global__ void move_kv(const GuessWork work, const __grid_constant__ Pools pools, size_t page_words, int entry_words)
 {
     let_next_start();
     wait_for_previous();
     const int word = blockIdx.x * COPY_THREADS + threadIdx.x;
-    if (word < page_words / work.target.limits.page_tokens)
-        guess_move_word(&work, blockIdx.y, pool, page_words, entry_words, word);
+    if (word < page_words / work.target.limits.page_tokens && !guess_skips(&work, blockIdx.y))
+        guess_move_word(&work, blockIdx.y, pools.at[blockIdx.z], page_words, entry_words, word);
 }
 
 template <typename From, typename To>
@@ -135,25 +131,39 @@ __global__ void copy_rows(const From *in, int width, To *out, size_t out_width, 
         out[to * out_width + column] = To(float(in[size_t(from) * width + column]));
 }
 
+bool move_all_kv(const Context &context, const GuessOp &op, const GuessWork &work, Error *error)
+{
+    const size_t page_words = tensor_row_bytes(op.pools[0]) / sizeof(uint32_t);
+    const int entry_words = int(op.columns * dtype_bytes(op.pools[0]->dtype) / sizeof(uint32_t));
+    const int word_blocks = DIVIDE_UP(int(page_words / context.limits.page_tokens), COPY_THREADS);
+    for (int first = 0, count; first < op.pool_count; first += count) {
+        Pools pools = {};
+        count = MIN(op.pool_count - first, LAUNCH_POOLS);
+        for (int i = 0; i < count; i++)
+            pools.at[i] = data_of<uint32_t>(op.pools[first + i]);
+        if (!launch(context, move_kv, {dim3(word_blocks, work.item_count, count), COPY_THREADS}, error, work, pools,
+                    page_words, entry_words))
+            return false;
+    }
+    return true;
+}
+
 } // namespace
 
 bool run_guess(const Context &context, const GuessOp &op, const Launch &step, Error *error)
 {
     const int items = step.shape.rows;
-    const GuessWork work = guess_work(&op, step.batch, items, step.logits);
+    const GuessWork work = guess_work(&op, step.batch, items);
     if (op.stage == GUESS_LOOK_UP)
         return launch(context, look_up, {dim3(items), SCAN_THREADS}, error, work);
     if (op.stage == GUESS_CHOOSE)
         return launch(context, choose, {dim3(items), SCAN_THREADS}, error, work, data_of<float>(op.tensor),
                       size_t(op.tensor->columns), op.columns);
-    if (op.stage != GUESS_MOVE_KV)
-        return launch(context, keep_books, {dim3(DIVIDE_UP(items, BOOK_THREADS)), BOOK_THREADS}, error, work);
-
-    const size_t page_words = tensor_row_bytes(op.tensor) / sizeof(uint32_t);
-    const int entry_words = int(op.columns * dtype_bytes(op.tensor->dtype) / sizeof(uint32_t));
-    const int words = int(page_words / context.limits.page_tokens);
-    return launch(context, move_kv, {dim3(DIVIDE_UP(words, COPY_THREADS), items), COPY_THREADS}, error, work,
-                  data_of<uint32_t>(op.tensor), page_words, entry_words);
+    if (op.stage == GUESS_GROW)
+        return launch(context, keep_books, {dim3(items), BOOK_THREADS}, error, work);
+    if (op.stage == GUESS_MOVE_KV)
+        return move_all_kv(context, op, work, error);
+    return launch(context, keep_books, {dim3(DIVIDE_UP(items, BOOK_THREADS)), BOOK_THREADS}, error, work);
 }
 
 bool run_copy_rows(const Context &context, const CopyRowsOp &op, int rows, Error *error)

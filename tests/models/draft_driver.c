@@ -192,6 +192,7 @@ int main(int count, char **arguments)
     Error error;
     Options options;
     require(options_parse(&options, count - 1, arguments + 1, &error), &error);
+    options.disable_cuda_graph = true; /* or the logits could not be watched */
     Topology topology = {.model_folder = options.model_path,
                          .draft_folder = options.speculative_draft_model_path,
                          .rank_count = 1,

@@ -106,6 +106,21 @@ def test_parity(serve, draft, finest_dtype, kind, shape):
     )
 
 
+@pytest.mark.parametrize(("kind", "shape"), [("eagle3", TREE), ("nextn", CHAIN)])
+def test_graphs_guess_the_same(serve, draft, device, kind, shape):
+    """A draft that a graph's padding had spoilt would only be rejected more often."""
+    if device == "cpu":
+        pytest.skip("The CPU has no graphs.")
+    flags = (*draft(kind).flags, FIXED, *shape, "--dtype", "float32")
+    prompts = [random_prompt(length) for length in (5, 20, 33)]
+    eager, captured = (
+        generate(serve(*flags, *more, model=draft(kind).target_folder), prompts, MORE_SAMPLING[0])
+        for more in (["--disable-cuda-graph"], [])
+    )
+    assert accepted(eager) > 5
+    assert [reply["spec_verify_ct"] for reply in captured] == [reply["spec_verify_ct"] for reply in eager]
+
+
 @pytest.fixture(scope="module")
 def twins(serve_for_module, checkpoint):
     """A plain server, and one that is its own draft: always right, unless logits are adjusted."""

@@ -9,6 +9,7 @@ enum {
     SLOTS = 2,
     PAGES_PER_SLOT = 3,
     NODES = 7,
+    ITEMS = 2,
     PROMPT_TOKENS = 125, /* so that the tree crosses into another page, and another block of every kernel */
     HEADS = 4,
     KV_HEADS = 2,
@@ -72,7 +73,12 @@ static void open_round(Round *round, const Device *device, bool is_latent)
     round->ops[1] = (Op){OP_GUESS, "place", .guess = {GUESS_PLACE, .table = &round->table}};
     add_attention(round, is_latent);
     rig->batch.row_path = rig_allocate(rig, ROWS * sizeof(uint64_t));
-    round->table.guessers = sent(rig, &(Guesser){.slot = 1, .depth = 3, .node_count = NODES}, sizeof(Guesser));
+    /* What follows the one guesser is no guesser, though the stages are launched on it. */
+    const struct {
+        GuessInput counts;
+        Guesser guessers[ITEMS];
+    } input = {{.guessers = 1}, {{.slot = 1, .depth = 3, .node_count = NODES}, {.slot = INT32_MAX, .depth = 3}}};
+    round->table.input = sent(rig, &input, sizeof input);
     round->table.slot_guesser = sent(rig, (int32_t[SLOTS]){0}, sizeof(int32_t[SLOTS]));
     round->table.trees = sent(rig, &(GuessTree){.root_position = PROMPT_TOKENS}, sizeof(GuessTree));
     round->table.nodes = sent(rig, TREE, sizeof TREE);
@@ -108,11 +114,11 @@ static const float *run_rows(Round *round, int32_t slot, int32_t position, const
     return round->out->found + (size_t)(count - 1) * round->out->tensor.columns;
 }
 
-static void run_stage(Round *round, GuessOp stage, int32_t items, const LogitPass *pass)
+static void run_stage(Round *round, GuessOp stage)
 {
     stage.table = &round->table;
     rig_run(round->rig, (OpList){&(Op){OP_GUESS, "stage", .guess = stage}, 1},
-            &(Launch){&round->rig->batch, {.rows = items}, .logits = pass}, NULL);
+            &(Launch){&round->rig->batch, .shape.rows = ITEMS}, NULL);
 }
 
 static void test_looking_up_copies_the_longest_and_latest_match(void **state)
@@ -131,7 +137,7 @@ static void test_looking_up_copies_the_longest_and_latest_match(void **state)
         rig_write(round.rig, round.table.slot_guesser, (int32_t[SLOTS]){0}, sizeof(int32_t[SLOTS]));
         run_rows(&round, 1, 0, CASES[i].history, NULL, COUNT_OF(CASES[i].history));
         rig_write(round.rig, round.rig->batch.slot_token + 1, &CASES[i].last, sizeof(int32_t));
-        run_stage(&round, (GuessOp){.stage = GUESS_LOOK_UP}, 1, NULL);
+        run_stage(&round, (GuessOp){.stage = GUESS_LOOK_UP});
         GuessNode nodes[NODES];
         rig_read(round.rig, nodes, round.table.nodes, sizeof nodes);
         for (int32_t node = 0; node < NODES; node++) {
@@ -166,14 +172,10 @@ static void accept_last_path(Round *round, bool is_latent)
     Rig *rig = round->rig;
     static const LogitResult DRAWN[NODES] = {{.token = 12}, {.token = 13}, {.token = 14}, {.token = 1},
                                              {.token = 16}, {.token = 2},  {.token = 3}};
-    LogitRow rows[NODES];
-    for (int32_t node = 0; node < NODES; node++)
-        rows[node] = (LogitRow){.row = node, .slot = 1};
-    LogitPass pass = {NODES, .rows = sent(rig, rows, sizeof rows), .results = sent(rig, DRAWN, sizeof DRAWN)};
-    run_stage(round, (GuessOp){.stage = GUESS_ACCEPT}, NODES, &pass);
-    run_stage(round,
-              (GuessOp){GUESS_MOVE_KV, .tensor = tensor_of(round->kv), .columns = is_latent ? LATENT + WIDTH : WIDTH},
-              1, NULL);
+    round->table.drawn = sent(rig, DRAWN, sizeof DRAWN);
+    run_stage(round, (GuessOp){.stage = GUESS_ACCEPT});
+    run_stage(round, (GuessOp){GUESS_MOVE_KV, .pools = (const Tensor *[]){tensor_of(round->kv)}, .pool_count = 1,
+                               .columns = is_latent ? LATENT + WIDTH : WIDTH});
     int32_t token, tokens[4];
     rig_read(rig, &token, rig->batch.slot_token + 1, sizeof token);
     int32_t first_index = (1 + PAGES_PER_SLOT) * rig->batch.limits.page_tokens;

@@ -238,7 +238,7 @@ Graph *rig_capture(Rig *rig, OpList ops, const Launch *launch)
     if (!rig->backend->capture)
         return NULL;
     Error error;
-    Graph *graph = rig->backend->capture(rig->backend, ops, launch, &error);
+    Graph *graph = backend_capture_ops(rig->backend, ops, launch, &error);
     require(rig, graph, &error);
     return graph;
 }

@@ -6,13 +6,6 @@
 #include "tp_worker/models/latent_attention.h"
 #include "tp_worker/models/vision.h"
 
-/* What is worked out once a step, for all the layers. */
-typedef struct {
-    const Tensor *angles;
-    const Tensor *window_angles;
-    const Tensor *block_mask;
-} Positions;
-
 static AttentionSpec attention_spec(const Builder *b, const ModelConfig *config, bool slides)
 {
     if (config->latent.width)
@@ -105,7 +98,7 @@ static void decoder_layer(Builder *b, const ModelConfig *config, int32_t layer, 
     feed_forward(b, config, layer, stream, own_norm, input_norm(b, config, layer + 1));
 }
 
-static Positions begin_positions(Builder *b, const ModelConfig *config)
+Positions decoder_positions(Builder *b, const ModelConfig *config)
 {
     float frequencies[HEAD_WIDTH_MAX / 2];
     Positions positions;
@@ -131,16 +124,15 @@ static float embedding_scale(const ModelConfig *config)
     return scale;
 }
 
-void decoder_layers(Builder *b, const ModelConfig *config, int32_t first_layer, Stream *stream)
+void decoder_layers(Builder *b, const ModelConfig *config, int32_t first_layer, Stream *stream, Positions positions)
 {
-    Positions positions = begin_positions(b, config);
     for (int32_t layer = first_layer; layer < config->layer_count; layer++)
         decoder_layer(b, config, layer, stream, &positions);
 }
 
 ModelEnds decoder_forward(Builder *b, const ModelConfig *config)
 {
-    Positions positions = begin_positions(b, config);
+    Positions positions = decoder_positions(b, config);
     Vocabulary vocabulary = declare_vocabulary(b, "model.embed_tokens", config->ties_embeddings ? "lm_head" : NULL,
                                                config->vocabulary_size, config->hidden_width);
     vocabulary.scale = embedding_scale(config);

@@ -148,8 +148,10 @@ static ModelEnds record_head_layers(const Recording *r)
 {
     DraftKind kind = r->config->kind;
     record_intake(r);
+    Positions positions = decoder_positions(r->b, &r->config->model);
     Stream stream = kind == DRAFT_EAGLE ? begin_eagle(r) : kind == DRAFT_EAGLE3 ? begin_eagle3(r) : begin_mtp(r);
-    decoder_layers(r->b, &r->config->model, r->config->first_layer, &stream);
+    decoder_layers(r->b, &r->config->model, r->config->first_layer, &stream, positions);
+    r->draft->paused[1].live = stream.residual;
 
     ModelEnds ends = {.head = choose_head(r), .residual = stream.residual};
     if (kind == DRAFT_EAGLE3)
@@ -198,6 +200,22 @@ static ModelPlacement place_draft(const ModelPlacement *targets)
                             .is_draft = true};
 }
 
+static void divide_forward(Draft *draft, int32_t slots)
+{
+    OpList forward = program_forward(draft->model.program);
+    const Op *first = forward.items + draft->intake.count, *end = forward.items + forward.count, *last = end - 1;
+    while (last->kind != OP_ATTENTION && last->kind != OP_LATENT_ATTENTION)
+        last--;
+    draft->intake.items = forward.items;
+    draft->layers = (OpList){first, (size_t)(last + 1 - first)};
+    draft->rest = (OpList){last + 1, (size_t)(end - last - 1)};
+    if (!draft->features)
+        return;
+    draft->paused[0].live = last->kind == OP_ATTENTION ? last->attention.out : last->latent_attention.out;
+    for (DraftState *state = draft->paused; state < draft->paused + DRAFT_PAUSED_STATES; state++)
+        state->saved = program_tensor(draft->model.program, state->live->dtype, slots, state->live->columns);
+}
+
 void draft_record(Draft *draft, const DraftConfig *config, Model *target, const ModelPlacement *placement)
 {
     const BatchLimits *limits = &placement->limits;
@@ -212,9 +230,9 @@ void draft_record(Draft *draft, const DraftConfig *config, Model *target, const 
     ModelEnds ends = is_head ? record_head_layers(&(Recording){&builder, config, draft, target})
                              : decoder_forward(&builder, &config->model);
     int32_t width = ends.residual->columns;
-    draft->output = ends.residual;
-    draft->states =
-        program_tensor(program, placement->activation_dtype, limits->slots * placement->guess_table->branches, width);
+    int32_t state_count = limits->slots * placement->guess_table->branches;
+    draft->output =
+        (DraftState){ends.residual, program_tensor(program, placement->activation_dtype, state_count, width)};
 
     program_begin_head(program, limits->logit_rows);
     draft->head_input = new_rows(&builder, width);
@@ -224,9 +242,7 @@ void draft_record(Draft *draft, const DraftConfig *config, Model *target, const 
 
     model_quantize(&draft->model);
 
-    OpList forward = program_forward(program);
-    draft->intake.items = forward.items;
-    draft->layers = (OpList){forward.items + draft->intake.count, forward.count - draft->intake.count};
+    divide_forward(draft, limits->slots);
     if (is_head)
         name_as_stored(&draft->model.manifest, config);
 }

@@ -31,6 +31,16 @@ typedef struct {
     TokenList token_map; /* the token of each logit; empty if that is its index */
 } DraftConfig;
 
+/* An activation, and rows of it that are kept from one pass to a later one. The caller gives those their memory. */
+typedef struct {
+    const Tensor *live;
+    Tensor *saved;
+} DraftState;
+
+enum {
+    DRAFT_PAUSED_STATES = 2,
+};
+
 typedef struct {
     Model model;
 
@@ -41,9 +51,12 @@ typedef struct {
     OpList intake;
     const Tensor *carried;
 
+    /* The `layers` end with the last attention, and so write all the KV. Only a row that is guessed from needs the
+     * `rest`. A head pauses between the two, and keeps the attention's result and the residual. */
     OpList layers;
-    const Tensor *output;
-    Tensor *states; /* saved rows of `output`; the caller gives it memory */
+    OpList rest;
+    DraftState paused[DRAFT_PAUSED_STATES];
+    DraftState output;
 
     /* The program's head turns some of the states into logits. */
     const Tensor *head_input;

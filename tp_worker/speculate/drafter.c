@@ -31,7 +31,9 @@ static size_t lay_out(Drafter *drafter, void *block)
     batch->row_position = deal(&dealer, limits->rows, sizeof(int32_t));
     batch->row_kv_index = deal(&dealer, limits->rows, sizeof(int32_t));
     batch->row_path = drafter->table->branches > 1 ? deal(&dealer, limits->rows, sizeof(uint64_t)) : NULL;
-    deal_tensor(&dealer, drafter->draft.states);
+    deal_tensor(&dealer, drafter->draft.output.saved);
+    for (int32_t i = 0; drafter->draft.features && i < DRAFT_PAUSED_STATES; i++)
+        deal_tensor(&dealer, drafter->draft.paused[i].saved);
     size_t mapped_tokens = drafter->config.token_map.count;
     drafter->table->token_map = mapped_tokens ? deal(&dealer, mapped_tokens, sizeof(int32_t)) : NULL;
     return dealer.used_bytes;
@@ -146,55 +148,50 @@ static bool copy_rows(const Pass *pass, const Tensor *in, RowOrder order, const 
     return run(pass, (OpList){&(Op){OP_COPY_ROWS, "draft", .copy_rows = copy}, 1});
 }
 
-static bool run_layers(const Pass *pass)
+static bool save(const Pass *pass, DraftState state)
 {
-    const Draft *draft = &pass->drafter->draft;
-    return run(pass, draft->layers) && copy_rows(pass, draft->output, ROWS_TO_STATE, draft->states);
+    return copy_rows(pass, state.live, ROWS_TO_STATE, state.saved);
 }
 
-bool drafter_catch_up(Drafter *drafter, BatchCounts counts, Shape shape, Error *error)
+static bool restore(const Pass *pass, DraftState state)
+{
+    return copy_rows(pass, state.saved, ROWS_FROM_STATE, state.live);
+}
+
+bool drafter_catch_up(const Drafter *drafter, Shape shape, Error *error)
 {
     const Draft *draft = &drafter->draft;
-    shape.rows = counts.rows;
-    shape.has_prefix_groups = false;
     Pass pass = {drafter, shape, error};
-    return run_stage(&pass, (GuessOp){GUESS_CATCH_UP_ROWS, .counts = counts}) &&
-           (!draft->features ||
-            (copy_rows(&pass, draft->features, ROWS_FROM_SOURCE, draft->gathered) && run(&pass, draft->intake))) &&
-           run_layers(&pass);
+    if (!run_stage(&pass, (GuessOp){.stage = GUESS_CATCH_UP_ROWS}))
+        return false;
+    if (!draft->features)
+        return run(&pass, draft->layers);
+    return copy_rows(&pass, draft->features, ROWS_FROM_SOURCE, draft->gathered) && run(&pass, draft->intake) &&
+           run(&pass, draft->layers) && save(&pass, draft->paused[0]) && save(&pass, draft->paused[1]);
 }
 
-/* A draft that reads the next token ran the roots as it caught up. Any other has yet to see them. */
-static bool advance_states(const Pass *pass, int32_t level)
+/* A draft that reads the next token began the roots as it caught up. Any other has yet to see them. */
+static bool begin_rows(const Pass *pass, int32_t level)
 {
     const Draft *draft = &pass->drafter->draft;
     if (!draft->features)
-        return run_layers(pass);
-    return level == 0 || (copy_rows(pass, draft->states, ROWS_FROM_SOURCE, draft->carried) && run_layers(pass));
+        return run(pass, draft->layers);
+    if (level == 0)
+        return restore(pass, draft->paused[0]) && restore(pass, draft->paused[1]);
+    return copy_rows(pass, draft->output.saved, ROWS_FROM_SOURCE, draft->carried) && run(pass, draft->layers);
 }
 
-static bool run_level(const Drafter *drafter, int32_t level, int32_t guesser_count, Error *error)
+bool drafter_guess_level(const Drafter *drafter, int32_t level, int32_t guesser_count, Error *error)
 {
     const Draft *draft = &drafter->draft;
     int32_t width = level == 0 ? 1 : drafter->table->branches;
-    BatchCounts counts = {guesser_count, width == 1 ? guesser_count : 0, .rows = guesser_count * width};
-    Pass rows = {drafter, {counts.rows, .has_short = width == 1, .has_long = width > 1}, error};
+    Pass rows = {drafter, {guesser_count * width, .has_short = width == 1, .has_long = width > 1}, error};
     Pass guessers = {drafter, {.rows = guesser_count}, error};
-    return run_stage(&rows, (GuessOp){GUESS_LEVEL_ROWS, .level = level, .counts = counts}) &&
-           advance_states(&rows, level) && copy_rows(&rows, draft->states, ROWS_FROM_STATE, draft->head_input) &&
+    return run_stage(&rows, (GuessOp){GUESS_LEVEL_ROWS, .level = level}) && begin_rows(&rows, level) &&
+           run(&rows, draft->rest) && save(&rows, draft->output) &&
+           restore(&rows, (DraftState){draft->head_input, draft->output.saved}) &&
            run(&rows, program_head(draft->model.program)) &&
            run_stage(&rows, (GuessOp){GUESS_CHOOSE, .level = level, .tensor = draft->logits,
                                       .columns = drafter->config.logit_count}) &&
            run_stage(&guessers, (GuessOp){GUESS_GROW, .level = level});
-}
-
-bool drafter_guess(Drafter *drafter, const Guesser *guessers, int32_t count, Error *error)
-{
-    for (int32_t level = 0; level < guessers[0].depth; level++) {
-        while (guessers[count - 1].depth <= level)
-            count--;
-        if (!run_level(drafter, level, count, error))
-            return false;
-    }
-    return true;
 }

@@ -1,6 +1,7 @@
 /* A draft model on its device. Its KV lies in pools of its own under the target's page ids, so it is cached, preempted
- * and transferred with the target's. After each step it catches up on the rows that were accepted, and saves each
- * sequence's last hidden state. Guessing starts from those, and runs one pass for each further level of the trees. */
+ * and transferred with the target's. After each step it catches up on the rows that were accepted, as far as
+ * their KV needs. Guessing takes each sequence's last row on from there, and then runs a pass for each further level of
+ * the trees. */
 #pragma once
 
 #include "tp_worker/models/draft.h"
@@ -37,7 +38,6 @@ bool drafter_finish_loading(Drafter *drafter, Error *error);
 /* Before the backend is destroyed. */
 void drafter_release(Drafter *drafter);
 
-/* The guessers must have been uploaded. */
-bool drafter_guess(Drafter *drafter, const Guesser *guessers, int32_t count, Error *error);
-/* So must the draft sequences. `shape` is that of the target's step, which has no fewer rows. */
-bool drafter_catch_up(Drafter *drafter, BatchCounts counts, Shape shape, Error *error);
+/* The step's GuessInput must have been uploaded. Either may be given room for more than that holds. */
+bool drafter_guess_level(const Drafter *drafter, int32_t level, int32_t guesser_count, Error *error);
+bool drafter_catch_up(const Drafter *drafter, Shape shape, Error *error);

@@ -11,17 +11,22 @@ enum {
 
 /* Setting up */
 
+static size_t input_capacity(const Speculator *speculator)
+{
+    return sizeof(GuessInput) + speculator->limits.slots * (sizeof(Guesser) + sizeof(DraftSequence));
+}
+
 static size_t lay_out_device(Speculator *speculator, void *block)
 {
     Dealer dealer = {block, 0};
     GuessTable *table = &speculator->table;
     const BatchLimits *limits = &speculator->limits;
     size_t slots = (size_t)limits->slots;
-    table->guessers = deal(&dealer, slots, sizeof(Guesser));
-    table->draft_sequences = deal(&dealer, slots, sizeof(DraftSequence));
+    table->input = deal(&dealer, input_capacity(speculator), 1);
     table->slot_guesser = deal(&dealer, slots, sizeof(int32_t));
     table->trees = deal(&dealer, slots, sizeof(GuessTree));
     table->nodes = deal(&dealer, slots * table->nodes_max, sizeof(GuessNode));
+    table->drawn = deal(&dealer, slots * table->nodes_max, sizeof(LogitResult));
     table->candidates = deal(&dealer, slots * table->candidates_max, sizeof(Candidate));
     table->expanded = deal(&dealer, slots * table->branches, sizeof(int32_t));
     table->choices = deal(&dealer, (size_t)limits->logit_rows * table->branches, sizeof(TokenValue));
@@ -35,8 +40,8 @@ static size_t lay_out_host(Speculator *speculator, void *block)
     Dealer dealer = {block, 0};
     size_t slots = (size_t)speculator->limits.slots;
     for (GuessStaging *staging = speculator->staging; staging < speculator->staging + STEPS_IN_FLIGHT_MAX; staging++) {
-        staging->guessers = deal(&dealer, slots, sizeof(Guesser));
-        staging->draft_sequences = deal(&dealer, slots, sizeof(DraftSequence));
+        staging->input = deal(&dealer, input_capacity(speculator), 1);
+        staging->guessers = block ? (Guesser *)(staging->input + 1) : NULL;
         staging->page_writes = deal(&dealer, step_input_capacity(&speculator->limits), 1);
         staging->nodes = deal(&dealer, slots * speculator->table.nodes_max, sizeof(GuessNode));
     }
@@ -66,16 +71,21 @@ bool speculator_start(Speculator *speculator, const DraftSource *source, ModelPl
 void speculator_record(Speculator *speculator, Model *target, const ModelPlacement *placement)
 {
     speculator->target = target;
-    if (speculation_has_model(&speculator->speculation))
+    if (speculation_has_model(&speculator->speculation)) {
         drafter_record(&speculator->drafter, target, placement);
+        speculator->round.drafter = &speculator->drafter;
+    }
 }
 
 bool speculator_allocate(Speculator *speculator, Backend *backend, const StepBuffers *buffers, Error *error)
 {
     if (!speculator_is_on(speculator))
         return true;
-    speculator->backend = backend;
+    speculator->backend = speculator->round.backend = backend;
     speculator->buffers = buffers;
+    speculator->round.batch = &buffers->batch;
+    speculator->round.table = &speculator->table;
+    round_find_pools(&speculator->round, program_forward(speculator->target->program));
     void *device = backend->allocate(backend, speculator->device_bytes, error);
     void *host = device ? backend->allocate_staging(backend, lay_out_host(speculator, NULL), error) : NULL;
     if (!host)
@@ -86,6 +96,12 @@ bool speculator_allocate(Speculator *speculator, Backend *backend, const StepBuf
            drafter_allocate(&speculator->drafter, backend, &buffers->batch, error);
 }
 
+bool speculator_capture(Speculator *speculator, const Layout *layout, Error *error)
+{
+    return !speculator_is_on(speculator) ||
+           round_capture(&speculator->round, layout, speculator->speculation.depth, error);
+}
+
 size_t speculator_working_bytes(const Speculator *speculator)
 {
     return speculator->device_bytes + speculator->drafter.activation_bytes + speculator->drafter.buffer_bytes;
@@ -93,22 +109,43 @@ size_t speculator_working_bytes(const Speculator *speculator)
 
 void speculator_release(Speculator *speculator)
 {
+    round_release(&speculator->round);
     drafter_release(&speculator->drafter);
 }
 
 /* A step */
 
-static bool has_guessers(const Speculator *speculator)
+static DraftSequence describe_for_draft(const PlannedSequence *sequence, int32_t first_row)
 {
-    return speculator_is_on(speculator) && speculator->launching->guesser_count > 0;
+    bool guesses = sequence->guess_depth > 0;
+    return (DraftSequence){
+        .slot = sequence->slot->index,
+        .guesser = guesses ? sequence->guesser : -1,
+        .first_row = first_row,
+        .row_count = guesses ? sequence->guess_depth + 1 : sequence->row_count,
+        /* Where none is given, one entry of the draft's KV is off, which can cost a guess and nothing more. */
+        .follower = sequence->follower == FOLLOWER_DRAW ? FROM_SLOT : MAX(sequence->follower, 0),
+        .first_target_row = sequence->first_row,
+        .leading_rows = sequence->leading_rows > 0 ? sequence->leading_rows : sequence->row_count,
+        .first_trailing_row = sequence->first_trailing_row,
+    };
 }
 
-static bool run_stage(const Speculator *speculator, GuessOp stage, int32_t items, const LogitPass *pass, Error *error)
+/* They follow the guessers. Without a draft model, only the guessers' rows are counted. */
+static void plan_draft_rows(const Speculator *speculator, const StepPlan *plan, GuessStaging *staging)
 {
-    stage.table = &speculator->table;
-    Launch launch = {&speculator->buffers->batch, {.rows = items}, .logits = pass};
-    return speculator->backend->run(speculator->backend, (OpList){&(Op){OP_GUESS, "guess", .guess = stage}, 1}, &launch,
-                                    error);
+    GuessInput *input = staging->input;
+    if (!speculation_has_model(&speculator->speculation)) {
+        input->draft_counts = (BatchCounts){.rows = 2 * input->guessers};
+        return;
+    }
+    DraftSequence *staged = (DraftSequence *)(staging->guessers + input->guessers);
+    BatchCounts counts = {.sequences = plan->counts.sequences, .short_sequences = plan->counts.short_sequences};
+    for (int32_t i = 0; i < counts.sequences; i++) {
+        staged[i] = describe_for_draft(plan->order[i], counts.rows);
+        counts.rows += staged[i].row_count;
+    }
+    input->draft_counts = counts;
 }
 
 void speculator_plan(Speculator *speculator, StepPlan *plan, uint64_t step_number)
@@ -121,7 +158,7 @@ void speculator_plan(Speculator *speculator, StepPlan *plan, uint64_t step_numbe
     for (int32_t i = 0; i < plan->counts.sequences; i++)
         for (int32_t depth = 0; depth < plan->sequences[i].guess_depth; depth++)
             next_place[depth]++;
-    staging->guesser_count = next_place[0];
+    staging->input->guessers = next_place[0];
     staging->has_grammar = false;
 
     for (PlannedSequence *sequence = plan->sequences; sequence < plan->sequences + plan->counts.sequences; sequence++) {
@@ -129,12 +166,15 @@ void speculator_plan(Speculator *speculator, StepPlan *plan, uint64_t step_numbe
             continue;
         const Sampler *sampler = &sequence->slot->sampler;
         sequence->guesser = next_place[sequence->guess_depth]++;
-        sequence->guesses = staging->nodes + (size_t)sequence->guesser * speculator->table.nodes_max;
+        size_t first_node = (size_t)sequence->guesser * speculator->table.nodes_max;
+        sequence->guesses = staging->nodes + first_node;
+        sequence->drawn = speculator->table.drawn + first_node;
         staging->guessers[sequence->guesser] =
             (Guesser){sequence->slot->index, sequence->guess_depth, sequence->row_count, sampler->rule.temperature,
                       sampler->rule.seed};
         staging->has_grammar |= sampler->matcher != NULL;
     }
+    plan_draft_rows(speculator, plan, staging);
 }
 
 /* The draft writes KV to this step's new pages before the forward pass would have entered them. */
@@ -155,27 +195,34 @@ static bool send_page_writes(const Speculator *speculator, const StepPlan *plan,
                                         backend->run(backend, begin_step, &launch, error));
 }
 
-static bool make_guesses(Speculator *speculator, const StepPlan *plan, const GuessStaging *staging, Error *error)
+static bool make_guesses(const Speculator *speculator, const StepPlan *plan, Error *error)
 {
-    if (!speculation_has_model(&speculator->speculation))
-        return run_stage(speculator, (GuessOp){.stage = GUESS_LOOK_UP}, staging->guesser_count, NULL, error);
-    return send_page_writes(speculator, plan, staging->page_writes, error) &&
-           drafter_guess(&speculator->drafter, staging->guessers, staging->guesser_count, error);
+    Backend *backend = speculator->backend;
+    const GuessTable *table = &speculator->table;
+    const GuessStaging *staging = speculator->launching;
+    int32_t count = staging->input->guessers;
+    return (!speculation_has_model(&speculator->speculation) ||
+            send_page_writes(speculator, plan, staging->page_writes, error)) &&
+           round_guess(&speculator->round, staging->guessers, count, error) &&
+           backend->download(backend, staging->nodes, table->nodes, sizeof(GuessNode) * count * table->nodes_max,
+                             error) &&
+           (!staging->has_grammar || backend->place_fence(backend, GUESSES_FENCE, error));
+}
+
+static bool has_work(const Speculator *speculator)
+{
+    return speculator_is_on(speculator) && speculator->launching->input->draft_counts.rows > 0;
 }
 
 bool speculator_guess(Speculator *speculator, const StepPlan *plan, Error *error)
 {
-    if (!has_guessers(speculator))
+    if (!has_work(speculator))
         return true;
-    Backend *backend = speculator->backend;
-    const GuessTable *table = &speculator->table;
-    const GuessStaging *staging = speculator->launching;
-    size_t count = (size_t)staging->guesser_count;
-    return backend->upload(backend, (void *)table->guessers, staging->guessers, count * sizeof(Guesser), error) &&
-           make_guesses(speculator, plan, staging, error) &&
-           backend->download(backend, staging->nodes, table->nodes, count * table->nodes_max * sizeof(GuessNode),
-                             error) &&
-           (!staging->has_grammar || backend->place_fence(backend, GUESSES_FENCE, error));
+    const GuessInput *input = speculator->launching->input;
+    size_t bytes =
+        sizeof *input + input->guessers * sizeof(Guesser) + input->draft_counts.sequences * sizeof(DraftSequence);
+    return speculator->backend->upload(speculator->backend, (void *)speculator->table.input, input, bytes, error) &&
+           (input->guessers == 0 || make_guesses(speculator, plan, error));
 }
 
 bool speculator_await_guesses(Speculator *speculator, Error *error)
@@ -186,66 +233,13 @@ bool speculator_await_guesses(Speculator *speculator, Error *error)
     return status == FENCE_PASSED;
 }
 
-bool speculator_accept(Speculator *speculator, const LogitPass *pass, Error *error)
-{
-    return !has_guessers(speculator) ||
-           run_stage(speculator, (GuessOp){.stage = GUESS_ACCEPT}, pass->row_count, pass, error);
-}
-
-static bool close_gaps(const Speculator *speculator, int32_t guesser_count, Error *error)
-{
-    OpList ops = program_forward(speculator->target->program);
-    for (const Op *op = ops.items; op < ops.items + ops.count; op++) {
-        GuessOp move = {.stage = GUESS_MOVE_KV};
-        if (op->kind == OP_ATTENTION) {
-            move.tensor = op->attention.kv;
-            move.columns = op->attention.spec.head_width;
-        } else if (op->kind == OP_LATENT_ATTENTION) {
-            move.tensor = op->latent_attention.kv;
-            move.columns = latent_entry_width(&op->latent_attention.spec);
-        }
-        if (move.tensor && !run_stage(speculator, move, guesser_count, NULL, error))
-            return false;
-    }
-    return true;
-}
-
-static DraftSequence describe_for_draft(const PlannedSequence *sequence, int32_t first_row)
-{
-    bool guesses = sequence->guess_depth > 0;
-    return (DraftSequence){
-        .slot = sequence->slot->index,
-        .guesser = guesses ? sequence->guesser : -1,
-        .first_row = first_row,
-        .row_count = guesses ? sequence->guess_depth + 1 : sequence->row_count,
-        /* Where none is given, one entry of the draft's KV is off, which can cost a guess and nothing more. */
-        .follower = sequence->follower == FOLLOWER_DRAW ? FROM_SLOT : MAX(sequence->follower, 0),
-        .first_target_row = sequence->first_row,
-        .leading_rows = sequence->leading_rows > 0 ? sequence->leading_rows : sequence->row_count,
-        .first_trailing_row = sequence->first_trailing_row,
-    };
-}
-
-static bool catch_draft_up(Speculator *speculator, const StepPlan *plan, DraftSequence *staged, Error *error)
-{
-    BatchCounts counts = {.sequences = plan->counts.sequences, .short_sequences = plan->counts.short_sequences};
-    for (int32_t i = 0; i < counts.sequences; i++) {
-        staged[i] = describe_for_draft(plan->order[i], counts.rows);
-        counts.rows += staged[i].row_count;
-    }
-    return counts.rows == 0 ||
-           (speculator->backend->upload(speculator->backend, (void *)speculator->table.draft_sequences, staged,
-                                        counts.sequences * sizeof *staged, error) &&
-            drafter_catch_up(&speculator->drafter, counts, step_plan_shape(plan, &speculator->limits), error));
-}
-
 bool speculator_finish(Speculator *speculator, const StepPlan *plan, Error *error)
 {
-    if (!speculator_is_on(speculator))
+    if (!has_work(speculator))
         return true;
-    const GuessStaging *staging = speculator->launching;
-    bool has_gaps = speculator->table.branches > 1 && staging->guesser_count > 0;
-    return (!has_gaps || close_gaps(speculator, staging->guesser_count, error)) &&
-           (!speculation_has_model(&speculator->speculation) ||
-            catch_draft_up(speculator, plan, staging->draft_sequences, error));
+    const GuessInput *input = speculator->launching->input;
+    Shape shape = step_plan_shape(plan, &speculator->limits);
+    shape.rows = input->draft_counts.rows;
+    shape.has_prefix_groups = false;
+    return round_settle(&speculator->round, input->guessers, shape, error);
 }

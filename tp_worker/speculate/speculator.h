@@ -3,16 +3,15 @@
 #pragma once
 
 #include "common/limits.h"
-#include "tp_worker/speculate/drafter.h"
+#include "tp_worker/speculate/round.h"
 #include "tp_worker/step/step_plan.h"
 
 /* On the host, for one step in flight. */
 typedef struct {
-    Guesser *guessers;
-    DraftSequence *draft_sequences;
+    GuessInput *input;
+    Guesser *guessers; /* that follow it */
     StepInput *page_writes;
     GuessNode *nodes; /* downloaded */
-    int32_t guesser_count;
     bool has_grammar;
 } GuessStaging;
 
@@ -22,6 +21,7 @@ typedef struct {
     BatchLimits limits;
     GuessTable table;
     Drafter drafter;
+    Round round;
     size_t device_bytes; /* of the table */
 
     Backend *backend;
@@ -40,6 +40,8 @@ static inline bool speculator_is_on(const Speculator *speculator)
 bool speculator_start(Speculator *speculator, const DraftSource *source, ModelPlacement *placement, Error *error);
 void speculator_record(Speculator *speculator, Model *target, const ModelPlacement *placement);
 bool speculator_allocate(Speculator *speculator, Backend *backend, const StepBuffers *buffers, Error *error);
+/* On a backend that captures, once the weights are loaded. It also takes NULL. */
+bool speculator_capture(Speculator *speculator, const Layout *layout, Error *error);
 size_t speculator_working_bytes(const Speculator *speculator);
 /* Before the backend is destroyed. */
 void speculator_release(Speculator *speculator);
@@ -51,6 +53,5 @@ void speculator_plan(Speculator *speculator, StepPlan *plan, uint64_t step_numbe
 bool speculator_guess(Speculator *speculator, const StepPlan *plan, Error *error);
 /* For a step in which a sequence with a grammar guesses: returns once the guesses have reached the host. */
 bool speculator_await_guesses(Speculator *speculator, Error *error);
-/* After each pass of the head. */
-bool speculator_accept(Speculator *speculator, const LogitPass *pass, Error *error);
+/* After the last pass of the head. */
 bool speculator_finish(Speculator *speculator, const StepPlan *plan, Error *error);

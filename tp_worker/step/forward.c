@@ -49,7 +49,7 @@ static bool rehearse(const Forward *forward, Shape shape, bool is_split, Graph *
     /* Libraries set themselves up on first use, which they cannot do during a capture. */
     if (!backend->run(backend, pass.ops, pass.halves, error))
         return false;
-    if (graph && !(*graph = backend->capture(backend, pass.ops, pass.halves, error)))
+    if (graph && !(*graph = backend_capture_ops(backend, pass.ops, pass.halves, error)))
         return error_prefix(error, "Cannot capture a graph of %d rows (--disable-cuda-graph does without)", shape.rows);
     return true;
 }

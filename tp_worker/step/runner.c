@@ -149,7 +149,6 @@ static bool run_pass(Runner *runner, const Flight *flight, const HeadPass *pass,
     int64_t start_ns = clock_now_ns();
     const Tensor *hidden = runner->config.model->hidden_states;
     bool ok = run(runner, runner->head, (Shape){.rows = rows}, &pass->logits, error) &&
-              speculator_accept(runner->config.speculator, &pass->logits, error) &&
               backend->download(backend, flight->staging->output, pass->logits.results, pass->output_bytes, error) &&
               (!pass->wants_hidden_states || backend->download(backend, flight->staging->hidden_states, hidden->data,
                                                                rows * tensor_row_bytes(hidden), error));
@@ -258,8 +257,10 @@ static bool warm_up_head(Runner *runner, const Flight *flight, Error *error)
                       .scores_rows = true,
                       .rows = (const LogitRow *)(buffers->input + offset),
                       .results = (LogitResult *)buffers->output};
+    LogitPass greedy = {.row_count = 1, .is_greedy = true, .rows = pass.rows, .results = pass.results};
     return upload_input(runner, flight, offset, offset + sizeof(LogitRow), error) &&
-           run(runner, runner->head, (Shape){.rows = 1}, &pass, error);
+           run(runner, runner->head, (Shape){.rows = 1}, &pass, error) &&
+           run(runner, runner->head, (Shape){.rows = 1}, &greedy, error);
 }
 
 /* A backend that captures is one that loads kernels and connects ranks on first use. No request should wait for that.
@@ -272,7 +273,9 @@ static bool warm_up(Runner *runner, Error *error)
     return upload_input(runner, flight, 0, bytes, error) &&
            (runner->forward.split_ops.count == 0 || upload_second_half(runner, flight, &empty, error)) &&
            forward_warm_up(&runner->forward, runner->config.groups_prefixes, error) &&
-           warm_up_head(runner, flight, error) && backend_finish(runner->backend, error);
+           warm_up_head(runner, flight, error) &&
+           speculator_capture(runner->config.speculator, &runner->config.layout, error) &&
+           backend_finish(runner->backend, error);
 }
 
 Runner *runner_create(const RunnerConfig *config, Error *error)

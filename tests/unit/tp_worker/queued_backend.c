@@ -4,10 +4,10 @@
 #include "common/arithmetic.h"
 #include "common/memory.h"
 
-struct Graph {
+typedef struct {
     OpList ops;
     Launch launch;
-};
+} Run;
 
 typedef struct {
     enum {
@@ -18,9 +18,14 @@ typedef struct {
     void *to;
     const void *from;
     size_t bytes;
-    Graph run;
+    Run run;
     int32_t fence;
 } Work;
+
+struct Graph {
+    const Work *work;
+    size_t count;
+};
 
 /* Backend's functions are handed nothing but the CPU backend itself, so this has nowhere else to live. */
 static struct {
@@ -45,14 +50,14 @@ static bool copy(Backend *backend, void *to, const void *from, size_t bytes, Err
     return push((Work){WORK_COPY, .to = to, .from = from, .bytes = bytes});
 }
 
-static Graph keep(OpList ops, const Launch *launch)
+static Run keep(OpList ops, const Launch *launch)
 {
-    Graph graph = {{arena_copy(&queue.arena, ops.items, ops.count * sizeof *ops.items), ops.count}, *launch};
+    Run run = {{arena_copy(&queue.arena, ops.items, ops.count * sizeof *ops.items), ops.count}, *launch};
     if (launch->logits)
-        graph.launch.logits = arena_copy(&queue.arena, launch->logits, sizeof *launch->logits);
+        run.launch.logits = arena_copy(&queue.arena, launch->logits, sizeof *launch->logits);
     if (launch->second_half)
-        graph.launch.second_half = arena_copy(&queue.arena, launch->second_half, sizeof *launch);
-    return graph;
+        run.launch.second_half = arena_copy(&queue.arena, launch->second_half, sizeof *launch);
+    return run;
 }
 
 static bool run(Backend *backend, OpList ops, const Launch *launch, Error *error)
@@ -61,20 +66,33 @@ static bool run(Backend *backend, OpList ops, const Launch *launch, Error *error
     return push((Work){WORK_RUN, .run = keep(ops, launch)});
 }
 
-static Graph *capture(Backend *backend, OpList ops, const Launch *launch, Error *error)
+static Graph *capture(Backend *backend, Script script, const void *context, Error *error)
 {
-    (void)backend, (void)error;
-    CHECK(!launch->logits);
-    Graph graph = keep(ops, launch);
+    (void)backend;
+    size_t start = queue.work.count;
+    if (!script(context, error))
+        return NULL;
+    Graph graph = {.count = queue.work.count - start};
+    graph.work = arena_copy(&queue.arena, queue.work.items + start, graph.count * sizeof(Work));
+    queue.work.count = start;
+    for (size_t i = 0; i < graph.count; i++)
+        CHECK(graph.work[i].kind == WORK_RUN && !graph.work[i].run.launch.logits);
     return arena_copy(&queue.arena, &graph, sizeof graph);
 }
 
 static bool replay(Backend *backend, Graph *graph, Error *error)
 {
-    queue.counts->replays++;
-    queue.counts->split_replays += graph->launch.second_half != NULL;
-    queue.counts->replays_with_prefix_groups += graph->launch.shape.has_prefix_groups;
-    return run(backend, graph->ops, &graph->launch, error);
+    (void)backend, (void)error;
+    const Run *first = &graph->work->run;
+    bool speculates = first->ops.items->kind == OP_GUESS;
+    queue.counts->replays += !speculates;
+    queue.counts->guessing_replays += speculates && first->ops.items->guess.stage == GUESS_LEVEL_ROWS;
+    queue.counts->accepting_replays += speculates && first->ops.items->guess.stage == GUESS_ACCEPT;
+    queue.counts->split_replays += first->launch.second_half != NULL;
+    queue.counts->replays_with_prefix_groups += first->launch.shape.has_prefix_groups;
+    for (size_t i = 0; i < graph->count; i++)
+        push(graph->work[i]);
+    return true;
 }
 
 static bool place_fence(Backend *backend, int32_t fence, Error *error)

@@ -12,6 +12,8 @@ enum {
 typedef struct {
     int32_t replays;
     int32_t split_replays;
+    int32_t guessing_replays; /* these two are not among the replays */
+    int32_t accepting_replays;
     int32_t replays_with_prefix_groups;
     int32_t most_fences_pending;
 } QueueCounts;
