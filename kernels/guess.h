@@ -109,8 +109,8 @@ typedef struct {
     const Tensor *tensor;
     const Tensor *const *pools; /* alike in all but their data */
     int32_t pool_count;
-    int32_t
-        columns; /* the logits in `tensor` that are not padding, or the values of one token in one plane of a pool */
+    /* The logits in `tensor` that are not padding, or the values of one token in one plane of a pool. */
+    int32_t columns;
 } GuessOp;
 
 typedef enum {

@@ -17,9 +17,7 @@ struct Context {
     int sm_count;
     size_t shared_bytes_max; /* for one block */
     bool starts_early;       /* see launch() */
-    /* An op that leads lets the next start only once its own inputs are complete. The next is led, and may read those
-     * without waiting, by loads that pass L1. */
-    bool leads;
+    bool leads;              /* the next op, which then is_led; see launch() */
     bool is_led;
     bool deterministic;
     bool quantizes_activations;
@@ -48,7 +46,11 @@ struct Grid {
 /* From Hopper on, a kernel may start while those before it still run (programmatic dependent launch). So every
  * kernel must call wait_for_previous() before it writes anything, or reads anything that an earlier kernel of the
  * step wrote. Weights, the KV of earlier steps, the Batch arrays and the attention plan may be read before that:
- * the kernels that write the last two never call let_next_start(), and so are complete before any later one starts. */
+ * the kernels that write the last two never call let_next_start(), and so are complete before any later one starts.
+ *
+ * The exception is a kernel that runs beside the one that leads it. The leader calls let_next_start() only after its
+ * own wait, so all earlier work is complete. Neither writes what the other touches, the follower's reads bypass or
+ * empty L1, and it ends with wait_in_first_block(). */
 template <typename... Parameters, typename... Arguments>
 bool launch(const Context &context, void (*kernel)(Parameters...), const Grid &grid, Error *error,
             const Arguments &...arguments)
@@ -77,6 +79,13 @@ __device__ inline void wait_for_previous()
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/* For blocks that end without having waited. If none did, the next kernel could overtake the previous one. */
+__device__ inline void wait_in_first_block()
+{
+    if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0)
+        wait_for_previous();
 }
 
 __device__ inline void let_next_start()

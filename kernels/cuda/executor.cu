@@ -215,11 +215,15 @@ static bool run_op(Executor &executor, const Context &context, const Op &op, con
     check_failed(__FILE__, __LINE__, "an op has a known kind");
 }
 
-/* An adapter reads its product's input and not its sums, so its first kernel need not wait for the product. */
+/* An adapter's first kernel reads its product's input and not its sums, so it need not wait for the product. It writes
+ * memory that was planned for the later op, so the product may use no activation that the later op does not. */
 static bool runs_beside_product(const Executor &executor, const Op &op, const Op &before, const Launch &step)
 {
-    return op.kind == OP_LOW_RANK && before.kind == OP_LINEAR && before.linear.in.values == op.low_rank.in &&
-           linear_can_lead(executor.linear, executor.context, before.linear, launch_of_op(&step, &before).shape.rows);
+    if (op.kind != OP_LOW_RANK || before.kind != OP_LINEAR)
+        return false;
+    const LinearOp &product = before.linear;
+    return product.in.values == op.low_rank.in && !product.in.squares && product.out == op.low_rank.sums &&
+           linear_can_lead(executor.linear, executor.context, product, launch_of_op(&step, &before).shape.rows);
 }
 
 bool executor_run(Executor &executor, OpList ops, const Launch &step, Error *error)

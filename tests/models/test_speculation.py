@@ -17,6 +17,7 @@ FIXED = "--speculative-fixed-depth"
 NGRAM = ("--speculative-algorithm", "NGRAM")
 CRAMPED = ("--max-total-tokens", 176, "--chunked-prefill-size", 46, "--max-running-requests", 6, "--page-size", 4)
 SMALL_HEAD_AND_KV = ("--kv-cache-dtype", "fp8_e4m3", "--quantize-lm-head")
+SAME_BITS = ("--dtype", "bfloat16", "--enable-deterministic-inference")
 FEW_TOKENS = {"logit_bias": {"7": 30, "8": 30}, "temperature": 0.5, "sampling_seed": 5}
 MORE_SAMPLING = [
     # At this heat the noise decides, and the draft has the same noise, so even a random head is often right.
@@ -106,12 +107,20 @@ def test_parity(serve, draft, finest_dtype, kind, shape):
     )
 
 
-@pytest.mark.parametrize(("kind", "shape"), [("eagle3", TREE), ("nextn", CHAIN)])
-def test_graphs_guess_the_same(serve, draft, device, kind, shape):
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("eagle3", (*TREE, "--dtype", "float32")),
+        ("qwen3", (*CHAIN, *SAME_BITS)),
+        ("eagle3", (*CHAIN, *SAME_BITS)),
+        ("nextn", (*CHAIN, *SAME_BITS)),
+    ],
+)
+def test_graphs_guess_the_same(serve, draft, device, kind, settings):
     """A draft that a graph's padding had spoilt would only be rejected more often."""
     if device == "cpu":
         pytest.skip("The CPU has no graphs.")
-    flags = (*draft(kind).flags, FIXED, *shape, "--dtype", "float32")
+    flags = (*draft(kind).flags, FIXED, *settings)
     prompts = [random_prompt(length) for length in (5, 20, 33)]
     eager, captured = (
         generate(serve(*flags, *more, model=draft(kind).target_folder), prompts, MORE_SAMPLING[0])

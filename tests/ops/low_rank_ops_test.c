@@ -42,7 +42,9 @@ typedef struct {
     Rig *rig;
     const Case *shape;
     Array *slot_adapters, *in, *sums, *out, *slots[LOW_RANK_PARTS_MAX];
+    Array *source, *weight; /* from which ops can make `in` and `sums` */
     Op ops[OP_COUNT];
+    Op product;
     int32_t row_adapters[ROWS];
 } Fixture;
 
@@ -85,6 +87,8 @@ static void set_up(Fixture *f, const Device *device, DType dtype, const Case *sh
                    .in = rig_array(rig, type, ROWS, shape->inputs),
                    .sums = rig_array(rig, type, ROWS, shape->width),
                    .out = shape->epilogue == LINEAR_SWIGLU ? rig_array(rig, type, ROWS, shape->width / 2) : NULL};
+    f->source = rig_array(rig, type, ROWS, shape->inputs);
+    f->weight = rig_array(rig, dtype, shape->width, shape->inputs);
     int32_t narrow_columns = shape->part_count * low_rank_slices(shape->inputs) * RANK_MAX;
     LowRankOp op = {.plan = tensor_of(rig_array(rig, DTYPE_F32, ROWS, LOW_RANK_PLAN_COLUMNS)),
                     .adapter_slots = ADAPTERS,
@@ -108,8 +112,9 @@ static void set_up(Fixture *f, const Device *device, DType dtype, const Case *sh
     f->ops[1] = (Op){OP_PLAN_ADAPTERS, "plan", .plan_adapters = by_slots};
     f->ops[2] = (Op){OP_PLAN_ADAPTERS, "plan_by_marks", .plan_adapters = by_marks};
     f->ops[3] = (Op){OP_LOW_RANK, "low_rank", .low_rank = op};
+    f->product = (Op){OP_LINEAR, "product", .linear = {{.values = op.in}, tensor_of(f->weight), .out = op.sums}};
     BatchLimits limits = {.rows = ROWS, SLOTS, 1, rig_page_tokens(rig, 64), PAGES_PER_SLOT};
-    rig_prepare(rig, (OpList){f->ops, OP_COUNT}, (OpList){0}, limits, 1 + SLOTS * PAGES_PER_SLOT);
+    rig_prepare(rig, (OpList){f->ops, OP_COUNT}, (OpList){&f->product, 1}, limits, 1 + SLOTS * PAGES_PER_SLOT);
     for (int32_t i = 0; i < shape->part_count; i++)
         fill_slots(f, i);
 }
@@ -186,6 +191,33 @@ static void check_row(const Fixture *f, int32_t row)
     free(sums);
 }
 
+/* As in a model, where a GPU starts the adapter while the product still runs. The sums come from a run without it. */
+static void check_after_product(Fixture *f, int32_t short_count)
+{
+    Rig *rig = f->rig;
+    rig_situation(rig, "%d rows after their product", short_count);
+    int32_t rows = send_step(f, short_count, 0);
+    const Op ops[] = {
+        f->ops[0],  f->ops[1],
+        f->ops[2],  {OP_COPY_ROWS, "producer", .copy_rows = {tensor_of(f->source), .out = tensor_of(f->in)}},
+        f->product, f->ops[3]};
+    Launch launch = {&rig->batch, .shape = {.rows = rows, .has_short = true}};
+    array_fill(rig, f->source, 0, 1);
+    array_fill(rig, f->weight, 0, 0.125F);
+    memcpy(f->in->given, f->source->given, sizeof(float) * rows * f->shape->inputs);
+    rig_run(rig, (OpList){ops + 3, 2}, &launch, NULL);
+    array_fetch(rig, f->sums, rows);
+    memcpy(f->sums->given, f->sums->found, sizeof(float) * rows * f->shape->width);
+
+    array_send(rig, f->in, 0, ROWS);
+    array_send(rig, f->sums, 0, ROWS);
+    OpList all = {ops, COUNT_OF(ops)};
+    rig_run(rig, all, &launch, rig_capture(rig, all, &launch));
+    array_fetch(rig, f->out ? f->out : f->sums, rows);
+    for (int32_t row = 0; row < rows; row++)
+        check_row(f, row);
+}
+
 /* One graph serves every mix of adapters. Its padding rows hold NaN. */
 static int run_case(const Device *device, DType dtype, const Case *shape)
 {
@@ -210,6 +242,8 @@ static int run_case(const Device *device, DType dtype, const Case *shape)
         for (int32_t row = 0; row < rows; row++)
             check_row(&f, row);
     }
+    check_after_product(&f, 3);
+    check_after_product(&f, SLOTS);
     return rig_close(f.rig);
 }
 

@@ -4,19 +4,16 @@
 
 enum {
     SIZE_STRIDE = 64, /* graphs double in size up to this, and then grow by it */
+    LEVEL_SETTLING = -1,
+    GUESSER_ROWS_MIN = 2,
 };
 
 typedef struct {
     const Round *round;
-    int32_t depth;
-    int32_t level_guessers[GUESS_NODES_MAX];
-} Guessing;
-
-typedef struct {
-    const Round *round;
-    int32_t guesser_count;
+    RoundPart part;
+    int32_t guessers; /* these two are for settling */
     Shape shape;
-} Settling;
+} Task;
 
 static bool run_stage(const Round *round, GuessOp stage, int32_t guesser_count, Error *error)
 {
@@ -25,28 +22,31 @@ static bool run_stage(const Round *round, GuessOp stage, int32_t guesser_count, 
                                &(Launch){.batch = round->batch, .shape.rows = guesser_count}, error);
 }
 
-static bool guess(const void *context, Error *error)
+static bool settle(const Task *task, Error *error)
 {
-    const Guessing *guessing = context;
-    const Round *round = guessing->round;
-    if (!round->drafter)
-        return run_stage(round, (GuessOp){.stage = GUESS_LOOK_UP}, guessing->level_guessers[0], error);
-    for (int32_t level = 0; level < guessing->depth; level++)
-        if (!drafter_guess_level(round->drafter, level, guessing->level_guessers[level], error))
-            return false;
-    return true;
-}
-
-static bool settle(const void *context, Error *error)
-{
-    const Settling *settling = context;
-    const Round *round = settling->round;
-    int32_t count = settling->guesser_count;
+    const Round *round = task->round;
+    int32_t guessers = task->guessers;
     GuessOp close_gaps = {GUESS_MOVE_KV, .pools = round->pools.items, .pool_count = (int32_t)round->pools.count,
                           .columns = round->entry_values};
-    return (count == 0 || run_stage(round, (GuessOp){.stage = GUESS_ACCEPT}, count, error)) &&
-           (count == 0 || round->table->branches == 1 || run_stage(round, close_gaps, count, error)) &&
-           (!round->drafter || drafter_catch_up(round->drafter, settling->shape, error));
+    return (guessers == 0 || run_stage(round, (GuessOp){.stage = GUESS_ACCEPT}, guessers, error)) &&
+           (guessers == 0 || round->table->branches == 1 || run_stage(round, close_gaps, guessers, error)) &&
+           (!round->drafter || drafter_catch_up(round->drafter, task->shape, error));
+}
+
+static bool run_task(const void *context, Error *error)
+{
+    const Task *task = context;
+    const Round *round = task->round;
+    if (task->part.level == LEVEL_SETTLING)
+        return settle(task, error);
+    return round->drafter ? drafter_guess_level(round->drafter, task->part.level, task->part.size, error)
+                          : run_stage(round, (GuessOp){.stage = GUESS_LOOK_UP}, task->part.size, error);
+}
+
+/* Looking up makes a whole chain at once. */
+static int32_t count_levels(const Round *round, int32_t depth)
+{
+    return round->drafter ? depth : 1;
 }
 
 /* Setting up */
@@ -71,38 +71,18 @@ static int32_t next_size(int32_t size, int32_t most)
     return size >= most ? 0 : MIN(size + MIN(MAX(size, 1), SIZE_STRIDE), most);
 }
 
-static bool capture(Round *round, RoundGraph kind, Script script, const void *context, Error *error)
+/* Each is first run once: libraries set themselves up on first use, which they cannot do during a capture. */
+static bool capture_sizes(Round *round, RoundPart part, int32_t most, Error *error)
 {
-    kind.graph = round->backend->capture(round->backend, script, context, error);
-    if (!kind.graph)
-        return error_prefix(error, "Cannot capture a graph for speculation (--disable-cuda-graph does without)");
-    array_push(&round->graphs, kind);
-    return true;
-}
-
-/* Each size is first run once: libraries set themselves up on first use, which they cannot do during a capture. */
-static bool capture_guessing(Round *round, int32_t size, int32_t depth, Error *error)
-{
-    Guessing guessing = {round, .depth = depth};
-    for (int32_t level = 0; level < depth; level++)
-        guessing.level_guessers[level] = size;
-    if (!guess(&guessing, error))
-        return false;
-    for (guessing.depth = round->drafter ? 1 : depth; guessing.depth <= depth; guessing.depth++)
-        if (!capture(round, (RoundGraph){guessing.depth, .size = size}, guess, &guessing, error))
+    while ((part.size = next_size(part.size, most)) > 0) {
+        int32_t guessers = part.has_long ? MIN(part.size / GUESSER_ROWS_MIN, round->batch->limits.slots) : 0;
+        Task task = {round, part, guessers, {part.size, .has_short = true, .has_long = part.has_long}};
+        if (!run_task(&task, error))
             return false;
-    return true;
-}
-
-/* A guesser has at least two rows. */
-static bool capture_settling(Round *round, int32_t most_rows, bool has_long, Error *error)
-{
-    for (int32_t rows = has_long; (rows = next_size(rows, most_rows)) > 0;) {
-        Settling settling = {round, has_long ? MIN(rows / 2, round->batch->limits.slots) : 0,
-                             .shape = {rows, .has_short = true, .has_long = has_long}};
-        if (!settle(&settling, error) ||
-            !capture(round, (RoundGraph){.size = rows, .has_long = has_long}, settle, &settling, error))
-            return false;
+        Graph *graph = round->backend->capture(round->backend, run_task, &task, error);
+        if (!graph)
+            return error_prefix(error, "Cannot capture a graph for speculation (--disable-cuda-graph does without)");
+        array_push(&round->graphs, (RoundGraph){part, graph});
     }
     return true;
 }
@@ -110,13 +90,13 @@ static bool capture_settling(Round *round, int32_t most_rows, bool has_long, Err
 bool round_capture(Round *round, const Layout *layout, int32_t depth, Error *error)
 {
     const BatchLimits *limits = &round->batch->limits;
-    int32_t most_guessers = MIN(MIN(layout->decode_rows, layout->mixed_rows / 2),
+    int32_t most_guessers = MIN(MIN(layout->decode_rows, layout->mixed_rows / GUESSER_ROWS_MIN),
                                 MIN(limits->slots, MIN(limits->rows, limits->logit_rows) / round->table->branches));
-    for (int32_t size = 0; (size = next_size(size, most_guessers)) > 0;)
-        if (!capture_guessing(round, size, depth, error))
+    for (int32_t level = 0; level < count_levels(round, depth); level++)
+        if (!capture_sizes(round, (RoundPart){.level = level}, most_guessers, error))
             return false;
-    return capture_settling(round, layout->mixed_rows, true, error) &&
-           (!round->drafter || capture_settling(round, layout->decode_rows, false, error));
+    return capture_sizes(round, (RoundPart){LEVEL_SETTLING, .size = 1, .has_long = true}, layout->mixed_rows, error) &&
+           (!round->drafter || capture_sizes(round, (RoundPart){.level = LEVEL_SETTLING}, layout->decode_rows, error));
 }
 
 void round_release(Round *round)
@@ -127,29 +107,31 @@ void round_release(Round *round)
 
 /* Running */
 
-/* The graphs of a kind ascend in size, and then in depth. */
-static bool queue(const Round *round, RoundGraph wanted, Script script, const void *context, Error *error)
+/* The graphs of a part ascend in size. */
+static bool queue(const Task *task, Error *error)
 {
+    const Round *round = task->round;
     for (size_t i = 0; i < round->graphs.count; i++) {
-        const RoundGraph *captured = &round->graphs.items[i];
-        if ((captured->depth > 0) == (wanted.depth > 0) && captured->has_long == wanted.has_long &&
-            captured->size >= wanted.size && captured->depth >= wanted.depth)
-            return round->backend->replay(round->backend, captured->graph, error);
+        RoundPart part = round->graphs.items[i].part;
+        if (part.level == task->part.level && part.has_long == task->part.has_long && part.size >= task->part.size)
+            return round->backend->replay(round->backend, round->graphs.items[i].graph, error);
     }
-    return script(context, error);
+    return run_task(task, error);
 }
 
 bool round_guess(const Round *round, const Guesser *guessers, int32_t count, Error *error)
 {
-    Guessing guessing = {round, .depth = guessers[0].depth};
-    for (const Guesser *guesser = guessers; guesser < guessers + count; guesser++)
-        for (int32_t level = 0; level < guesser->depth; level++)
-            guessing.level_guessers[level]++;
-    return queue(round, (RoundGraph){guessing.depth, .size = count}, guess, &guessing, error);
+    for (int32_t level = 0; level < count_levels(round, guessers[0].depth); level++) {
+        while (guessers[count - 1].depth <= level)
+            count--;
+        if (!queue(&(Task){round, .part = {level, .size = count}}, error))
+            return false;
+    }
+    return true;
 }
 
 bool round_settle(const Round *round, int32_t guesser_count, Shape shape, Error *error)
 {
-    return queue(round, (RoundGraph){.size = shape.rows, .has_long = shape.has_long}, settle,
-                 &(Settling){round, guesser_count, shape}, error);
+    int32_t rows = round->drafter ? shape.rows : guesser_count * GUESSER_ROWS_MIN;
+    return queue(&(Task){round, {LEVEL_SETTLING, rows, shape.has_long}, guesser_count, shape}, error);
 }

@@ -6,10 +6,15 @@
 #include "dp_attention/layout.h"
 #include "tp_worker/speculate/drafter.h"
 
+/* One level of guessing, or the settling. */
 typedef struct {
-    int32_t depth; /* of a graph that guesses; 0 for one that settles */
-    int32_t size;  /* its guessers, or else the draft's rows */
-    bool has_long; /* as in a Shape, for one that settles */
+    int32_t level;
+    int32_t size;  /* guessers; or for settling, rows */
+    bool has_long; /* for settling, as in a Shape */
+} RoundPart;
+
+typedef struct {
+    RoundPart part;
     Graph *graph;
 } RoundGraph;
 
@@ -31,6 +36,5 @@ void round_release(Round *round);
 
 /* Makes the trees. `guessers` is the host's copy. */
 bool round_guess(const Round *round, const Guesser *guessers, int32_t count, Error *error);
-/* Accepts a path in each tree, closes the gaps in its KV, and catches the draft up on the rows in `shape`. Without a
- * draft model, those are the rows that one would have. */
+/* Accepts a path in each tree, closes the gaps in its KV, and catches any draft model up on the rows in `shape`. */
 bool round_settle(const Round *round, int32_t guesser_count, Shape shape, Error *error);

@@ -131,14 +131,10 @@ static DraftSequence describe_for_draft(const PlannedSequence *sequence, int32_t
     };
 }
 
-/* They follow the guessers. Without a draft model, only the guessers' rows are counted. */
-static void plan_draft_rows(const Speculator *speculator, const StepPlan *plan, GuessStaging *staging)
+/* They follow the guessers. */
+static void plan_draft_rows(const StepPlan *plan, GuessStaging *staging)
 {
     GuessInput *input = staging->input;
-    if (!speculation_has_model(&speculator->speculation)) {
-        input->draft_counts = (BatchCounts){.rows = 2 * input->guessers};
-        return;
-    }
     DraftSequence *staged = (DraftSequence *)(staging->guessers + input->guessers);
     BatchCounts counts = {.sequences = plan->counts.sequences, .short_sequences = plan->counts.short_sequences};
     for (int32_t i = 0; i < counts.sequences; i++) {
@@ -158,7 +154,7 @@ void speculator_plan(Speculator *speculator, StepPlan *plan, uint64_t step_numbe
     for (int32_t i = 0; i < plan->counts.sequences; i++)
         for (int32_t depth = 0; depth < plan->sequences[i].guess_depth; depth++)
             next_place[depth]++;
-    staging->input->guessers = next_place[0];
+    *staging->input = (GuessInput){.guessers = next_place[0]};
     staging->has_grammar = false;
 
     for (PlannedSequence *sequence = plan->sequences; sequence < plan->sequences + plan->counts.sequences; sequence++) {
@@ -174,7 +170,8 @@ void speculator_plan(Speculator *speculator, StepPlan *plan, uint64_t step_numbe
                       sampler->rule.seed};
         staging->has_grammar |= sampler->matcher != NULL;
     }
-    plan_draft_rows(speculator, plan, staging);
+    if (speculation_has_model(&speculator->speculation))
+        plan_draft_rows(plan, staging);
 }
 
 /* The draft writes KV to this step's new pages before the forward pass would have entered them. */
@@ -211,7 +208,10 @@ static bool make_guesses(const Speculator *speculator, const StepPlan *plan, Err
 
 static bool has_work(const Speculator *speculator)
 {
-    return speculator_is_on(speculator) && speculator->launching->input->draft_counts.rows > 0;
+    if (!speculator_is_on(speculator))
+        return false;
+    const GuessInput *input = speculator->launching->input;
+    return input->guessers > 0 || input->draft_counts.rows > 0;
 }
 
 bool speculator_guess(Speculator *speculator, const StepPlan *plan, Error *error)

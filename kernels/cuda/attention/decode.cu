@@ -211,7 +211,7 @@ __device__ void decode_segments(const Arguments<T, Stored> &arguments, const typ
     Segment segment = arguments.plan.segments[1 + blockIdx.x];
     if (segment.tokens == 0)
         return;
-    /* The inputs are complete already, but L1 may hold those of an earlier layer. */
+    /* The inputs are complete already, but L1 may hold those of an earlier layer. Hopper's fence empties it. */
     if (arguments.is_fused)
         __threadfence();
 
@@ -276,9 +276,7 @@ __global__ void __maxnreg__(thread_registers(WIDTH))
 {
     if constexpr (COMPILING_FOR_HOPPER || !std::is_same_v<Copier, EngineCopier>)
         decode_segments<T, Stored, WIDTH, Copier>(arguments, pool);
-    /* If no block waited, the next kernel could overtake the previous one. */
-    if (blockIdx.x == 0)
-        wait_for_previous();
+    wait_in_first_block();
 }
 
 template <typename T, typename Stored, int WIDTH, typename Copier>

@@ -36,8 +36,9 @@ struct Input {
 struct Linear {
     Library *library;
     void *scratch;
-    /* For each Normed, by the address of its squares: the partial sums that its last producer left in each row. Ops
-     * are launched in the order in which they run, so this holds inside a graph too. */
+    /* Ops are launched in the order in which they run, and a producer is in the same graph as its readers, so these two
+     * hold inside graphs too. The first has, by the address of a Normed's squares, the partial sums that its last
+     * producer left in each row. */
     std::unordered_map<const void *, int> norm_parts;
     std::unordered_map<const Tensor *, Input> inputs;
 };

@@ -30,7 +30,8 @@ void linear_note_readers(Linear *linear, const Context &context, OpList ops);
 
 /* Another op has produced `normed`, and left nothing for its readers to do. */
 void linear_note_finished_norm(Linear *linear, const Normed &normed);
-/* How many partial sums lie in each row of `normed.squares`; 0 if the norm is finished. */
+/* How many partial sums lie in each row of `normed.squares`; 0 if the norm is finished, or less if it is also
+ * narrowed, which it never is where experts read it. */
 int linear_norm_parts(Linear *linear, const Normed &normed);
 
 bool run_linear(Linear *linear, const Context &context, const LinearOp &op, int rows, Error *error);

@@ -140,6 +140,7 @@ struct Change {
 template <typename T, int HALVES>
 __global__ void __launch_bounds__(THREADS, 4) expand_kernel(const __grid_constant__ LowRankArguments a)
 {
+    constexpr int SLICES_AT_ONCE = HALVES == 2 ? 4 : 16; /* by the registers */
     __shared__ __align__(16) Band bands[HALVES];
     let_next_start();
     const Tile &tile = a.tiles[blockIdx.x];
@@ -151,7 +152,7 @@ __global__ void __launch_bounds__(THREADS, 4) expand_kernel(const __grid_constan
                            {a, a.parts[blockIdx.z + HALVES - 1], tile.adapter, warp_column}};
     const int ranks = max(changes[0].ranks, changes[1].ranks);
     if (tile.rows[0] == NO_ROW || block_column >= columns || (HALVES == 1 && ranks == 0))
-        return leave_last();
+        return wait_in_first_block();
 #pragma unroll
     for (int half = 0; half < HALVES; half++)
         changes[half].load_weights(0);
@@ -169,7 +170,7 @@ __global__ void __launch_bounds__(THREADS, 4) expand_kernel(const __grid_constan
     for (int first = 0; first < ranks; first += BAND_RANKS) {
 #pragma unroll
         for (int half = 0; half < HALVES; half++) {
-            bands[half][place][rank] = changes[half].template narrow < HALVES == 2 ? 4 : 16 > (in_row, first + rank);
+            bands[half][place][rank] = changes[half].template narrow<SLICES_AT_ONCE>(in_row, first + rank);
         }
         __syncthreads();
 #pragma unroll

@@ -6,6 +6,10 @@ namespace
 
 constexpr int SHRINK_THREADS = 256;
 
+/* On Hopper a block must fit beside a product's. */
+template <typename T>
+constexpr int SM_BLOCKS = COMPILING_FOR_HOPPER && sizeof(T) == 2 ? 4 : 2;
+
 /* A warp's product of a band of ranks with a tile's rows, over some of a slice's inputs. As in mma, lane l ends with
  * ranks l / 4 and 8 further on, for rows l % 4 * 2 and the next. */
 template <typename T>
@@ -112,11 +116,12 @@ __device__ void shrink(const LowRankArguments &a)
 }
 
 template <typename T>
-__global__ void __launch_bounds__(SHRINK_THREADS) shrink_kernel(const __grid_constant__ LowRankArguments a)
+__global__ void __launch_bounds__(SHRINK_THREADS, SM_BLOCKS<T>)
+    shrink_kernel(const __grid_constant__ LowRankArguments a)
 {
     let_next_start();
     shrink<T>(a);
-    leave_last();
+    wait_in_first_block();
 }
 
 } // namespace

@@ -62,13 +62,6 @@ struct LowRankArguments {
     }
 };
 
-/* Blocks that have not waited may leave. One stays, or the next kernel could overtake the previous one. */
-__device__ inline void leave_last()
-{
-    if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0)
-        wait_for_previous();
-}
-
 /* Keeps a load from sinking below the wait that follows. */
 template <typename Values>
 __device__ inline void pin(Values &values)

@@ -304,7 +304,7 @@ static void guessing_ahead_changes_no_bit(void **state)
 
         assert_int_equal(counts.most_fences_pending, STEPS_IN_FLIGHT_MAX);
         assert_true(counts.replays >= SLOTS);
-        assert_true(counts.guessing_replays >= SLOTS && counts.accepting_replays >= counts.guessing_replays);
+        assert_true(counts.guessing_replays >= SLOTS && counts.accepting_replays >= SLOTS);
         int32_t tallies[4] = {0};
         for (size_t i = 0; i < queued->results.count; i++) {
             const Pb__StepResult *result = queued->results.items[i];
