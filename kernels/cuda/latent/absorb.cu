@@ -62,29 +62,27 @@ struct Absorber {
         wait_for_previous();
         if (warp_column() > 0)
             return;
-        Fragments<ROTATED_WIDTH> pairs;
+        constexpr int PIECE = 8, ROW_LANES = ROTATED_WIDTH / PIECE, AT_ONCE = WARP / ROW_LANES;
+        const int first = warp_row() + threadIdx.x % WARP / ROW_LANES, column = threadIdx.x % ROW_LANES * PIECE;
+        Vector<float, PIECE> pieces[WARP_ROWS / AT_ONCE];
 #pragma unroll
-        for (int i = 0; i < ROTATED_WIDTH / 4; i++) {
-            const int half = i % 2, row = min(own_row(half), end_row - 1);
-            const auto pair = layer.rotated(layer.query(row, head) + PLAIN_KEY_WIDTH, row, i / 2 * 4 + threadIdx.x % 4);
-            pairs[i / 2][half * 2] = pair.at[0];
-            pairs[i / 2][half * 2 + 1] = pair.at[1];
+        for (int i = 0; i < WARP_ROWS; i += AT_ONCE) {
+            const int row = min(first + i, end_row - 1);
+            pieces[i / AT_ONCE] =
+                layer.template rotated<PIECE / 2>(layer.query(row, head) + PLAIN_KEY_WIDTH, row, column / 2);
         }
-        store(pairs, head, LATENT_WIDTH);
+#pragma unroll
+        for (int i = 0; i < WARP_ROWS; i += AT_ONCE)
+            if (first + i < end_row)
+                store_floats(absorbed(first + i, head) + LATENT_WIDTH + column, pieces[i / AT_ONCE]);
     }
 
-    template <int COUNT>
-    __device__ void store(const float (&fragments)[COUNT][4], int head, int column) const
+    __device__ void store(const Fragments<TILE_COLUMNS> &sums, int head, int column) const
     {
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            if (own_row(half) >= end_row)
-                continue;
-            if (column < OCTET_QUERY_WIDTH)
-                store_octets(absorbed(own_row(half), head) + column, fragments, half);
-            else
-                store_pairs(absorbed(own_row(half), head) + column, fragments, half);
-        }
+        for (int half = 0; half < 2; half++)
+            store_narrow(absorbed(own_row(half), head) + column, sums, half, column >= OCTET_QUERY_WIDTH,
+                         own_row(half) < end_row);
     }
 
     __device__ void do_chores(const Batch &batch, int head, int slice) const
@@ -105,15 +103,11 @@ struct Absorber {
     __device__ void multiply(Weights &weights, int head, int first_column) const
     {
         wait_for_previous();
-        const unsigned lane = threadIdx.x % WARP;
         Queries queries;
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-            const auto *pairs = reinterpret_cast<const uint32_t *>(layer.query(min(own_row(half), end_row - 1), head));
-#pragma unroll
-            for (int i = 0; i < PLAIN_KEY_WIDTH / 8; i++)
-                queries[i / 2][i % 2 * 2 + half] = pairs[i * 4 + lane % 4];
-        }
+        for (int half = 0; half < 2; half++)
+            load_octets(queries, half, layer.query(min(own_row(half), end_row - 1), head));
+        sort_octets(queries);
         wait_for_requests<0>();
 #if COMPILING_FOR_HOPPER
         fence_async_proxy();

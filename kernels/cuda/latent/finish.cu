@@ -126,17 +126,9 @@ __global__ void __launch_bounds__(WARPS *WARP)
     wgmma_wait<0>();
     wgmma_pin(flat(sums));
 #pragma unroll
-    for (int i = 0; i < 2 * OUTPUTS / OCTET_GROUP; i++) {
-        const int half = i % 2, group = i / 2, row = first_row + lane_row(half);
-        uint32_t pairs[4];
-#pragma unroll
-        for (int j = 0; j < 4; j++)
-            pairs[j] = pack_pair<T>(sums[group * 4 + j][half * 2], sums[group * 4 + j][half * 2 + 1]);
-        trade_in_fours(pairs);
-        if (row < end_row)
-            *reinterpret_cast<uint4 *>(layer.output(row, head) + first_output +
-                                       octet_offset(group)) = {pairs[0], pairs[1], pairs[2], pairs[3]};
-    }
+    for (int half = 0; half < 2; half++)
+        store_narrow(layer.output(first_row + lane_row(half), head) + first_output, sums, half, true,
+                     first_row + lane_row(half) < end_row);
 #endif
 }
 

@@ -56,13 +56,20 @@ struct LatentLayer {
         return key_weights(head, widths.key_width + number);
     }
 
-    /* Pair number `pair` of the rotated columns, which begin at `columns`. */
-    __device__ Vector<float, 2> rotated(const T *columns, int row, int pair) const
+    /* PAIRS pairs of the rotated columns, which begin at `columns`, from number `first` on. */
+    template <int PAIRS = 1>
+    __device__ Vector<float, 2 * PAIRS> rotated(const T *columns, int row, int first) const
     {
-        const float *angles = rope_angles + size_t(row) * rotated_width;
-        const float cosine = angles[pair], sine = angles[rotated_width / 2 + pair];
-        const auto [x, y] = load_floats<2>(columns + 2 * pair).at;
-        return {__fmaf_rn(x, cosine, -y * sine), __fmaf_rn(y, cosine, x * sine)};
+        const float *angles = rope_angles + size_t(row) * rotated_width + first;
+        const auto cosines = load_floats<PAIRS>(angles), sines = load_floats<PAIRS>(angles + rotated_width / 2);
+        auto values = load_floats<2 * PAIRS>(columns + 2 * first);
+#pragma unroll
+        for (int i = 0; i < PAIRS; i++) {
+            const float x = values.at[2 * i], y = values.at[2 * i + 1];
+            values.at[2 * i] = __fmaf_rn(x, cosines.at[i], -y * sines.at[i]);
+            values.at[2 * i + 1] = __fmaf_rn(y, cosines.at[i], x * sines.at[i]);
+        }
+        return values;
     }
 
     /* One warp norms a row's latent, rotates its key, and caches both. Only an 8-bit pool has a scale. */

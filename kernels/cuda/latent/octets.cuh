@@ -47,14 +47,21 @@ __device__ inline void store_octets(Out *row, const float (&fragments)[COUNT][4]
     }
 }
 
-/* The same in plain order. */
-template <typename Out, int COUNT>
-__device__ inline void store_pairs(Out *row, const float (&fragments)[COUNT][4], int half)
+/* The same for 16-bit values, as octets or in plain order. The whole warp must call it. */
+template <typename T, int COUNT>
+__device__ inline void store_narrow(T *row, const float (&fragments)[COUNT][4], int half, bool is_plain, bool is_wanted)
 {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-        store_floats(row + i * 8 + threadIdx.x % 4 * 2,
-                     Vector<float, 2>{fragments[i][half * 2], fragments[i][half * 2 + 1]});
+    for (int group = 0; group < COUNT / 4; group++) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            pairs[i] = pack_pair<T>(fragments[group * 4 + i][half * 2], fragments[group * 4 + i][half * 2 + 1]);
+        if (is_plain)
+            trade_in_fours(pairs);
+        if (is_wanted)
+            __stwb(reinterpret_cast<uint4 *>(row + octet_offset(group)), {pairs[0], pairs[1], pairs[2], pairs[3]});
+    }
 }
 
 /* Loads one half of a left operand, 16 columns to a step. */
@@ -68,6 +75,22 @@ __device__ inline void load_octets(uint32_t (&operand)[STEPS][4], int half, cons
         operand[2 * group][half + 2] = octet.y;
         operand[2 * group + 1][half] = octet.z;
         operand[2 * group + 1][half + 2] = octet.w;
+    }
+}
+
+/* Mends an operand that load_octets took from rows in plain order. */
+template <int STEPS>
+__device__ inline void sort_octets(uint32_t (&operand)[STEPS][4])
+{
+#pragma unroll
+    for (int i = 0; i < STEPS; i++) {
+        const int step = i / 2 * 2, half = i % 2;
+        uint32_t words[] = {operand[step][half], operand[step][half + 2], operand[step + 1][half],
+                            operand[step + 1][half + 2]};
+        trade_in_fours(words);
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            operand[step + j / 2][half + j % 2 * 2] = words[j];
     }
 }
 
