@@ -117,10 +117,11 @@ def test_parity(serve, draft, finest_dtype, kind, shape):
     ],
 )
 def test_graphs_guess_the_same(serve, draft, device, kind, settings):
-    """A draft that a graph's padding had spoilt would only be rejected more often."""
+    """A draft that a graph's padding had spoilt would only be rejected more often. With two steps in flight, the
+    depth of a request's last rounds would depend on timing."""
     if device == "cpu":
         pytest.skip("The CPU has no graphs.")
-    flags = (*draft(kind).flags, FIXED, *settings)
+    flags = (*draft(kind).flags, FIXED, *settings, "--disable-overlap-schedule")
     prompts = [random_prompt(length) for length in (5, 20, 33)]
     eager, captured = (
         generate(serve(*flags, *more, model=draft(kind).target_folder), prompts, MORE_SAMPLING[0])
