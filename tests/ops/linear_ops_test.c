@@ -107,7 +107,7 @@ static Linear declare_linear(Rig *rig, Normed in, int32_t outputs, LinearEpilogu
     linear.bias = features & BIAS ? rig_array(rig, rig->dtype, 1, weight_rows) : NULL;
     linear.out = rig_array(rig, is_f32 ? DTYPE_F32 : rig->activation_dtype, in.values->rows, outputs);
     linear.op = (LinearOp){in, tensor_of(linear.weight), tensor_of(linear.bias), .epilogue = epilogue};
-    *(epilogue == LINEAR_RESIDUAL ? &linear.op.update.residual : &linear.op.out) = tensor_of(linear.out);
+    *(epilogue == LINEAR_RESIDUAL ? &linear.op.update.residual : &linear.op.out) = &linear.out->tensor;
     return linear;
 }
 
@@ -136,8 +136,8 @@ static void declare_chain(Chain *chain, const Case *c)
                            LINEAR_STORE, c->features & ~(BIAS | F32_OUT));
     }
     if (c->features & FEEDS)
-        chain->consumer = declare_linear(rig, (Normed){.values = chain->subject.op.out}, FED_OUTPUTS, LINEAR_STORE,
-                                         c->features & ~BIAS);
+        chain->consumer = declare_linear(rig, (Normed){.values = &chain->subject.out->tensor}, FED_OUTPUTS,
+                                         LINEAR_STORE, c->features & ~BIAS);
     chain->ops[chain->op_count++] = (Op){OP_LINEAR, "subject", .linear = chain->subject.op};
     if (chain->consumer.out)
         chain->ops[chain->op_count++] = (Op){OP_LINEAR, "consumer", .linear = chain->consumer.op};
