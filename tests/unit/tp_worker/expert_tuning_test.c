@@ -26,7 +26,11 @@ static void only_the_shipped_shapes_are_built_in(void **state)
     assert_true(loaded(*state, (ExpertShape){64, 1408, SHIPPED.device, DTYPE_BF16, CODE_NONE}).count > 0);
     assert_int_equal(loaded(*state, (ExpertShape){64, 768, SHIPPED.device, DTYPE_BF16, CODE_NONE}).count, 0);
     assert_int_equal(loaded(*state, (ExpertShape){128, 768, SHIPPED.device, DTYPE_F16, CODE_NONE}).count, 0);
-    assert_int_equal(loaded(*state, (ExpertShape){128, 768, SHIPPED.device, DTYPE_BF16, CODE_E4M3}).count, 0);
+    for (WeightCode code = CODE_INT8; code <= CODE_INT4; code++) {
+        assert_true(loaded(*state, (ExpertShape){128, 768, SHIPPED.device, DTYPE_BF16, code}).count > 0);
+        assert_true(loaded(*state, (ExpertShape){64, 1408, SHIPPED.device, DTYPE_BF16, code}).count > 0);
+    }
+    assert_int_equal(loaded(*state, (ExpertShape){128, 768, SHIPPED.device, DTYPE_BF16, CODE_E2M1}).count, 0);
     assert_int_equal(loaded(*state, (ExpertShape){128, 768, "NVIDIA H200", DTYPE_BF16, CODE_NONE}).count, 0);
 }
 
