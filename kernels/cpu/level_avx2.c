@@ -40,6 +40,11 @@ INLINE Integers load_bytes(const void *from)
     return (Integers)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
 }
 
+INLINE Integers load_unsigned_bytes(const void *from)
+{
+    return (Integers)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
 INLINE Vector load_f16(const void *from)
 {
     return _mm256_cvtph_ps(_mm_loadu_si128(from));

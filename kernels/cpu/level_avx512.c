@@ -40,6 +40,11 @@ INLINE Integers load_bytes(const void *from)
     return (Integers)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
 }
 
+INLINE Integers load_unsigned_bytes(const void *from)
+{
+    return (Integers)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
 /* Only the low four bits of an index count. */
 INLINE Vector look_up(Vector table, Integers indices)
 {

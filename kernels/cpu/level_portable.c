@@ -43,6 +43,12 @@ INLINE Integers load_bytes(const void *from)
     return (Integers){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
+INLINE Integers load_unsigned_bytes(const void *from)
+{
+    const uint8_t *bytes = from;
+    return (Integers){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 INLINE Vector load_f16(const void *from)
 {
     Words half = load_shorts(from), magnitude = half & 0x7fff;

@@ -1,4 +1,4 @@
-/* Matrix products over quantized weights. Codes are widened to the very floats that they stand for, and summed in the
+/* Matrix products over quantized weights. Codes are widened to the floats that they stand for, and summed in the
  * order of multiply.h. A lone row widens them in registers; more rows share a tile that is widened once. */
 #pragma once
 
@@ -41,7 +41,7 @@ INLINE Vector widen_codes(const uint8_t *block, int vector, const GroupValues *v
         return __builtin_convertvector(load_bytes(bytes), Vector) * values->scale;
     if (code == CODE_E4M3)
         return load_e4m3_as_half(bytes) * values->scale;
-    Integers nibbles = load_bytes(bytes) >> (vector < CODE_BLOCK_VECTORS / 2 ? 0 : 4);
+    Integers nibbles = load_nibbles(bytes, vector >= CODE_BLOCK_VECTORS / 2);
     return code == CODE_INT4 ? look_up_int4(nibbles, &values->nibbles) : look_up_e2m1(nibbles, &values->nibbles);
 }
 
@@ -89,20 +89,20 @@ INLINE const uint8_t *coded_row_at(const Panel *panel, const CodedRow *layout, i
     return (const uint8_t *)panel->weight + (size_t)MIN(output, panel->outputs - 1) * layout->bytes;
 }
 
-INLINE void add_block(Vector *sums, const float *packed, const uint8_t *const *rows, size_t offset,
-                      const GroupValues *values, WeightCode code)
+INLINE Vector add_block(Vector sum, const float *packed, const uint8_t *block, const GroupValues *values,
+                        WeightCode code)
 {
     UNROLL
-    for (int i = 0; i < CODE_BLOCK_VECTORS; i++) {
-        Vector x = load(&packed[i / 2 * STEP_FLOATS + i % 2 * LANES]);
-        UNROLL
-        for (int output = 0; output < LINEAR_TILE_OUTPUTS; output++)
-            sums[output] = multiply_add(x, widen_codes(rows[output] + offset, i, &values[output], code), sums[output]);
-    }
+    for (int i = 0; i < CODE_BLOCK_VECTORS; i++)
+        sum =
+            multiply_add(load(&packed[i / 2 * STEP_FLOATS + i % 2 * LANES]), widen_codes(block, i, values, code), sum);
+    return sum;
 }
 
+/* The tile's rows take turns, each for a span of blocks within one group. A turn reads its group's values afresh: AVX2
+ * has too few registers to keep every row's. */
 INLINE void multiply_lone_segment(float *out, const Panel *panel, const CodedRow *layout, int32_t first_output,
-                                  int32_t first_input, WeightCode code)
+                                  int32_t first_input, int span_blocks, WeightCode code)
 {
     Vector sums[LINEAR_TILE_OUTPUTS];
     const uint8_t *rows[LINEAR_TILE_OUTPUTS];
@@ -111,39 +111,48 @@ INLINE void multiply_lone_segment(float *out, const Panel *panel, const CodedRow
         sums[output] = splat(0);
         rows[output] = coded_row_at(panel, layout, first_output + output);
     }
+    int32_t span_columns = span_blocks * CODE_BLOCK_COLUMNS;
+    size_t block_bytes = code_offset(CODE_BLOCK_COLUMNS, code), span_bytes = span_blocks * block_bytes;
     /* The next tile is one run of bytes, fetched at the pace at which this one is read, and a little faster to cover
      * its scales. */
-    size_t pace = DIVIDE_UP((size_t)LINEAR_TILE_OUTPUTS * layout->bytes, panel->inputs / CODE_BLOCK_COLUMNS);
-    const uint8_t *ahead =
-        rows[0] + (size_t)LINEAR_TILE_OUTPUTS * layout->bytes + first_input / CODE_BLOCK_COLUMNS * pace;
+    size_t pace = DIVIDE_UP((size_t)LINEAR_TILE_OUTPUTS * layout->bytes, panel->inputs / span_columns);
+    const uint8_t *ahead = rows[0] + (size_t)LINEAR_TILE_OUTPUTS * layout->bytes + first_input / span_columns * pace;
     const float *packed = (const float *)panel->packed + (size_t)first_input * LINEAR_TILE_ROWS;
-    size_t block_bytes = code_offset(CODE_BLOCK_COLUMNS, code), group_bytes = code_offset(layout->group_columns, code);
     size_t offset = code_offset(first_input, code),
            end = code_offset(MIN(first_input + SEGMENT_INPUTS, panel->inputs), code);
-    size_t group = first_input ? offset / group_bytes : 0, group_end = group * group_bytes;
-    GroupValues values[LINEAR_TILE_OUTPUTS] = {0};
-    for (; offset < end;
-         offset += block_bytes, ahead += pace, packed += (size_t)CODE_BLOCK_COLUMNS * LINEAR_TILE_ROWS) {
+    size_t group_bytes = code_offset(layout->group_columns, code);
+    size_t group = first_input ? offset / group_bytes : 0, group_end = (group + 1) * group_bytes;
+    for (; offset < end; offset += span_bytes, ahead += pace, packed += (size_t)span_columns * LINEAR_TILE_ROWS) {
         if (offset >= group_end) {
-            UNROLL
-            for (int output = 0; output < LINEAR_TILE_OUTPUTS; output++)
-                values[output] = group_values(rows[output], layout, group, code);
             group++;
             group_end += group_bytes;
         }
         UNROLL
-        for (size_t line = 0; line <= LINEAR_TILE_OUTPUTS * block_bytes; line += LINE_BYTES)
+        for (size_t line = 0; line <= LINEAR_TILE_OUTPUTS * span_bytes; line += LINE_BYTES)
             __builtin_prefetch(ahead + line, 0, 3);
-        add_block(sums, packed, rows, offset, values, code);
+        UNROLL
+        for (int output = 0; output < LINEAR_TILE_OUTPUTS; output++) {
+            GroupValues values = group_values(rows[output], layout, group, code);
+            UNROLL
+            for (size_t i = 0; i < (size_t)span_blocks; i++)
+                sums[output] = add_block(sums[output], packed + i * CODE_BLOCK_COLUMNS * LINEAR_TILE_ROWS,
+                                         rows[output] + offset + i * block_bytes, &values, code);
+        }
     }
     add_tile_sums(out + first_output, sums);
 }
 
-INLINE void multiply_lone_row(float *out, const Panel *panel, const CodedRow *layout, WeightCode code)
+INLINE void multiply_lone_row(float *out, const Panel *panel, const CodedRow *layout, int span_blocks, WeightCode code)
 {
     for (int32_t output = 0; output < panel->outputs; output += LINEAR_TILE_OUTPUTS)
         for (int32_t input = 0; input < panel->inputs; input += SEGMENT_INPUTS)
-            multiply_lone_segment(out, panel, layout, output, input, code);
+            multiply_lone_segment(out, panel, layout, output, input, span_blocks, code);
+}
+
+INLINE bool has_whole_spans(const Panel *panel, const CodedRow *layout, int span_blocks)
+{
+    int32_t span_columns = span_blocks * CODE_BLOCK_COLUMNS;
+    return panel->inputs % span_columns == 0 && layout->group_columns % span_columns == 0;
 }
 
 static void multiply_widened_segment(float (*out)[PANEL_OUTPUTS], const Panel *panel, const CodedRow *layout,
@@ -161,13 +170,14 @@ static void multiply_coded(float (*out)[PANEL_OUTPUTS], const Panel *panel)
 {
     CodedRow layout = coded_row(panel->format, panel->inputs);
     memset(out, 0, panel->rows * sizeof *out);
-    if (panel->rows == 1 && panel->inputs % CODE_BLOCK_COLUMNS == 0) {
-        WITH_CODE(panel->format.code, multiply_lone_row, out[0], panel, &layout);
-        return;
-    }
-    for (int32_t input = 0; input < panel->inputs; input += SEGMENT_INPUTS)
-        for (int32_t output = 0; output < panel->outputs; output += LINEAR_TILE_OUTPUTS)
-            multiply_widened_segment(out, panel, &layout, output, input);
+    if (panel->rows == 1 && has_whole_spans(panel, &layout, 2))
+        WITH_CODE(panel->format.code, multiply_lone_row, out[0], panel, &layout, 2);
+    else if (panel->rows == 1 && has_whole_spans(panel, &layout, 1))
+        WITH_CODE(panel->format.code, multiply_lone_row, out[0], panel, &layout, 1);
+    else
+        for (int32_t input = 0; input < panel->inputs; input += SEGMENT_INPUTS)
+            for (int32_t output = 0; output < panel->outputs; output += LINEAR_TILE_OUTPUTS)
+                multiply_widened_segment(out, panel, &layout, output, input);
 }
 
 static void pack_in_order(void *packed, const float *in, int32_t rows, int32_t inputs, const int32_t *order)

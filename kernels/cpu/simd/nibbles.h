@@ -1,17 +1,24 @@
-/* The values of 4-bit codes, each in the low bits of a lane whose other bits may hold anything. */
+/* The values of 4-bit codes, one in each lane. */
 #pragma once
 
 #include "kernels/cpu/simd/vector.h"
+
+/* Every difference of a code and a zero. Loading one is quicker than converting it. */
+static const float RAMP[] = {-15, -14, -13, -12, -11, -10, -9, -8, -7, -6, -5, -4, -3, -2, -1, 0,
+                             1,   2,   3,   4,   5,   6,   7,  8,  9,  10, 11, 12, 13, 14, 15};
 
 #if LANES == 16
 
 /* One vector holds all that a code can be worth, and the level has look_up. */
 typedef Vector NibbleValues;
 
+INLINE Integers load_nibbles(const void *bytes, bool upper)
+{
+    return load_unsigned_bytes(bytes) >> (upper ? 4 : 0);
+}
+
 INLINE NibbleValues int4_values(Vector scale, size_t zero)
 {
-    static const float RAMP[] = {-15, -14, -13, -12, -11, -10, -9, -8, -7, -6, -5, -4, -3, -2, -1, 0,
-                                 1,   2,   3,   4,   5,   6,   7,  8,  9,  10, 11, 12, 13, 14, 15};
     return load(RAMP + 15 - zero) * scale;
 }
 
@@ -34,12 +41,18 @@ INLINE Vector look_up_e2m1(Integers codes, const NibbleValues *values)
 
 typedef struct {
     Vector scale;
-    Vector zero;
+    Vector zero; /* times the scale */
 } NibbleValues;
+
+INLINE Integers load_nibbles(const void *bytes, bool upper)
+{
+    Integers pairs = load_unsigned_bytes(bytes);
+    return upper ? pairs >> 4 : pairs & 15;
+}
 
 INLINE NibbleValues int4_values(Vector scale, size_t zero)
 {
-    return (NibbleValues){scale, splat((float)(int32_t)zero)};
+    return (NibbleValues){scale, splat(RAMP[15 + zero]) * scale};
 }
 
 INLINE NibbleValues e2m1_values(Vector scale)
@@ -47,9 +60,10 @@ INLINE NibbleValues e2m1_values(Vector scale)
     return (NibbleValues){.scale = scale};
 }
 
+/* Exact for a scale that was stored in 16 bits. A longer one leaves the rounding of `zero` in the value. */
 INLINE Vector look_up_int4(Integers codes, const NibbleValues *values)
 {
-    return (__builtin_convertvector(codes & 15, Vector) - values->zero) * values->scale;
+    return multiply_add(__builtin_convertvector(codes, Vector), values->scale, -values->zero);
 }
 
 /* With an exponent of 1/2 added, the bits read as 1/2 and 3/4 where 0 and 1/2 are meant, and rightly from 1 on. */

@@ -29,6 +29,7 @@ INLINE bool any_above(Vector a, Vector b);
 INLINE Words load_shorts(const void *from);
 INLINE Shorts load_bytes_as_shorts(const void *from); /* signed */
 INLINE Integers load_bytes(const void *from);         /* signed */
+INLINE Integers load_unsigned_bytes(const void *from);
 INLINE Vector load_f16(const void *from);
 INLINE void transpose(Vector rows[LANES]);
 INLINE Quad sum_four(Vector a, Vector b, Vector c, Vector d); /* each in the same order */
