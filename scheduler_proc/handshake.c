@@ -58,6 +58,7 @@ static bool check_agreement(Comparison hellos)
            same_number(hellos, "max_running_requests", a->slot_count, b->slot_count) &&
            same_number(hellos, "chunked_prefill_size", a->step_tokens, b->step_tokens) &&
            same_number(hellos, "cuda_graph_max_bs", a->graph_tokens, b->graph_tokens) &&
+           same_number(hellos, "the settings in config.json (a digest)", a->settings_digest, b->settings_digest) &&
            same_number(hellos, "the model (a digest of its configuration and weight shapes)",
                        hellos.first->model_digest, hellos.second->model_digest);
 }

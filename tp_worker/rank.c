@@ -7,6 +7,7 @@
 #include "common/fingerprint.h"
 #include "tp_worker/dealer.h"
 #include "tp_worker/digest.h"
+#include "tp_worker/upkeep/same_model.h"
 
 enum {
     DEFAULT_GRAPH_ROWS = 256,
@@ -260,6 +261,8 @@ Pb__Capacity rank_capacity(const Rank *rank)
     capacity.page_bytes = rank->use.page_bytes;
     capacity.working_bytes = rank->use.working_bytes;
     capacity.weights_fingerprint = rank->weights_fingerprint;
+    capacity.has_settings_digest = true;
+    capacity.settings_digest = same_model_digest(&rank->config);
     capacity.has_window_tokens = capacity.has_window_page_count = capacity.has_window_page_bytes = true;
     capacity.window_tokens = limits->window_tokens;
     capacity.window_page_count = rank_window_page_count(rank);

@@ -4,6 +4,7 @@ Requests here never end by themselves, so each is sure to be running when the fa
 and compared with undisturbed ones of the same length."""
 
 import contextlib
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -167,6 +168,31 @@ def test_a_request_that_ran_in_two_crashes_fails_alone(deployment, device):
         wait_recovered(server, crash)
     assert "running in two crashes" in suspect.reply()["message"] and suspect.status == 500
     assert_undisturbed(server, [queued], device)
+
+
+def save_config(deployment, **changes):
+    path = deployment.model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes, indent=3, sort_keys=True))
+
+
+def test_a_restart_takes_a_config_that_was_only_saved_again(deployment, device):
+    server = start(deployment)
+    pending = begin(server, [request_of("greedy", ENDLESS)])
+    save_config(deployment, transformers_version="99.0")
+    deployment.find("worker-0").kill()
+    wait_recovered(server)
+    assert_undisturbed(server, pending, device)
+
+
+@pytest.mark.parametrize("changes", [{"rope_theta": 123.0}, {"rms_norm_eps": 0.25}])
+def test_a_restart_refuses_a_config_of_another_model(deployment, changes):
+    server = start(deployment, "local", "--max-restarts", 1)
+    (pending,) = begin(server, [request_of("greedy", ENDLESS, stream=True)])
+    save_config(deployment, **changes)
+    deployment.find("worker-0").kill()
+    assert pending.reply()["code"] == 503
+    assert set(deployment.wait_gone()) == {1}
+    assert "config.json has changed since the server started" in server.log
 
 
 @pytest.mark.parametrize("launcher", ["local", "nodes"])

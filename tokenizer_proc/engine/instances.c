@@ -135,6 +135,14 @@ bool instances_take_ready(Engine *engine, int32_t number, const Pb__Ready *ready
         return error_set(error, ERROR_SYSTEM, "The scheduler of instance %d reported twice that it is ready.", number);
     if (!link_check_build(ready->build, "A scheduler", error))
         return false;
+    if (instance->ready && instance->ready->capacity->settings_digest != ready->capacity->settings_digest) {
+        Error reason;
+        error_write(&reason, ERROR_SYSTEM,
+                    "Instance %d would compute another model: config.json has changed since the server started.",
+                    number);
+        instances_report_fault(engine, number, &reason);
+        return true;
+    }
     describe_replicas(engine, number, ready);
     enter(engine, number, INSTANCE_RESTORING);
     gather_orders(engine, instance);

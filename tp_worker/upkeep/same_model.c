@@ -1,6 +1,7 @@
 #include "tp_worker/upkeep/same_model.h"
 
 #include "common/memory.h"
+#include "tp_worker/digest.h"
 
 #define MEMBER(field, keys)                                                      \
     {                                                                            \
@@ -60,4 +61,20 @@ bool same_model_check(const ModelConfig *served, const char *folder, const Optio
                              "restart.",
                              folder, name_setting_at(offset));
     return true;
+}
+
+static uint64_t add_bytes(uint64_t digest, const void *bytes, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        digest = digest_add(digest, ((const uint8_t *)bytes)[i]);
+    return digest;
+}
+
+uint64_t same_model_digest(const ModelConfig *config)
+{
+    ModelConfig plain;
+    memcpy(&plain, config, sizeof plain);
+    plain.architecture = plain.model_type = NULL; /* their addresses differ between processes */
+    keep_what_counts(&plain);
+    return add_bytes(add_bytes(0, config->architecture, strlen(config->architecture)), &plain, sizeof plain);
 }

@@ -104,6 +104,7 @@ static void a_differing_field_is_named_with_both_values(void **state)
     EXPECT_REFUSED(f, hello->capacity->dtype = "float16", "dtype: rank 0 has bfloat16, and rank 1 has float16");
     EXPECT_REFUSED(f, hello->capacity->page_tokens = 8, "page_size: rank 0 has 4, and rank 1 has 8");
     EXPECT_REFUSED(f, hello->capacity->step_tokens = 32, "chunked_prefill_size");
+    EXPECT_REFUSED(f, hello->capacity->settings_digest = 1, "config.json");
     EXPECT_REFUSED(f, hello->model_digest = 1, "the model");
     EXPECT_REFUSED(f, hello->build->protocol = 0, "rank 1 runs Sluice");
     EXPECT_REFUSED(f, hello->rank = 0, "takes itself for rank 0");
