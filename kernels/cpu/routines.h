@@ -99,8 +99,8 @@ typedef struct {
     /* Lays rows out for `multiply` by a weight of `dtype`, in the room of f32 rows padded to both multiples. */
     void (*pack)(void *packed, const float *in, int32_t rows, int32_t inputs, DType dtype);
     void (*multiply)(float (*out)[PANEL_OUTPUTS], const Panel *panel);
-    /* A quantized weight takes inputs packed as for DTYPE_F32, and gives the bits that its values would in that type.
-     */
+    /* A quantized weight takes inputs packed as for DTYPE_F32, and gives the bits that widen_row's values would in
+     * that type. */
     void (*multiply_coded)(float (*out)[PANEL_OUTPUTS], const Panel *panel);
     void (*pack_in_order)(void *packed, const float *in, int32_t rows, int32_t inputs, const int32_t *order);
     /* The values of one row of a quantized weight. */
